@@ -1,0 +1,39 @@
+"""Drop-in JAX transforms that never go stale, never recompile needlessly, and compile Python control flow."""
+
+import sys
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "ControlFlowError",
+    "RecompileWarning",
+    "assert_no_compiles",
+    "cond_dispatch",
+    "stable_cond",
+    "stable_fori_loop",
+    "stable_jit",
+    "stable_map",
+    "stable_scan",
+    "stable_shard_map",
+    "stable_switch",
+    "stable_while_loop",
+    "watch",
+]
+
+# JAX reads its environment variables when it is imported, and under `python -m jaxstable script.py` the
+# script must get to set them first. There, the names below are imported on first use.
+_runs_a_script = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
+
+if TYPE_CHECKING or not _runs_a_script:
+    from jaxstable.diagnostics.watch import assert_no_compiles, watch
+    from jaxstable.dispatch import cond_dispatch
+    from jaxstable.errors import ControlFlowError, RecompileWarning
+    from jaxstable.jit import stable_jit
+    from jaxstable.loops import stable_cond, stable_fori_loop, stable_map, stable_scan, stable_switch, stable_while_loop
+    from jaxstable.shard_map import stable_shard_map
+else:
+    import importlib
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'jaxstable' has no attribute {name!r}")
+        return vars(importlib.reload(sys.modules[__name__]))[name]

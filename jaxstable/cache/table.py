@@ -1,0 +1,305 @@
+"""The entries of one function under one set of options, and the path of a call through the three rungs."""
+
+import functools
+import inspect
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstable import compat, fresh, origins, settings
+from jaxstable.cache import entry as entries
+from jaxstable.cache import functions, misses, programs
+from jaxstable.cache.attempt import Request
+from jaxstable.cache.entry import Entry
+from jaxstable.cache.hoisting import Lessons
+from jaxstable.cache.tracing import Tracing
+from jaxstable.cache.transform import Transform
+from jaxstable.capture import flax_rules, values
+from jaxstable.capture.arguments import CallWalk
+from jaxstable.capture.graph import Kind, Snapshot
+from jaxstable.capture.guards import Miss
+
+COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+_EMPTY = Entry()
+_MAX_DETOURS = 1024
+_SHORT_WALK = 200
+_MAX_TABLES = 256
+
+
+def _collect(*operands: Any) -> tuple:
+    return operands
+
+
+def _hint(miss: Miss) -> Hashable:
+    """Names a way of failing a guard. Only a shortcut, since the entry that it leads to has its own."""
+    found = miss.found
+    if values.is_array(found) or type(found) is np.ndarray:
+        return miss.check, found.shape, found.dtype
+    if type(found) is tuple and not values.is_constant(found):  # a trace context
+        return miss.check, tuple(map(id, found))
+    return miss.check, hash(found) if values.is_constant(found) else id(found)
+
+
+class Table:
+    def __init__(self, function: functions.Function, transform: Transform) -> None:
+        self.function, self.transform = function, transform
+        self._names: dict[Hashable, Sequence[str]] = {}
+        self._bound: dict[Hashable, Table] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self.recent = _EMPTY
+        self.entries: tuple[Entry, ...] = ()
+        self.lessons = Lessons()
+
+    def for_method(self, method: types.MethodType) -> "Table":
+        """The table for this function once it is bound to an instance."""
+        owner = type(method.__self__)
+        key = owner.__module__, owner.__qualname__
+        if key not in self._bound:
+            self._bound[key] = table_of(method, self.transform.bound())
+        return self._bound[key]
+
+    def add(self, entry: Entry) -> None:
+        self.entries += (entry,)
+        if entry.expected is None:
+            self.recent = entry
+
+    def remove(self, entry: Entry) -> None:
+        self.entries = tuple(each for each in self.entries if each is not entry)
+        self.recent = _EMPTY if self.recent is entry else self.recent
+        for each in self.entries:
+            each.detours.clear()
+
+    def call(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        entry = self.recent
+        try:
+            result = entry.guard(fun, args, kwargs, entry.execute)
+        except ValueError as error:
+            return self.recover(error, entry, fun, args, kwargs)
+        if type(result) is Miss:
+            return self.call_another(fun, args, kwargs)
+        entry.hits += 1
+        return result
+
+    def call_another(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not fresh.is_active():
+            if (found := self.prepare(fun, args, kwargs)) is not None:
+                return self._run(*found, fun, args, kwargs)
+        elif not self.transform.joins_outer_trace():
+            with fresh.suspended():
+                if (found := self.prepare(fun, args, kwargs)) is not None:
+                    return self._run(*found, fun, args, kwargs)
+        return self.transform.call_inline(fun, args, kwargs)
+
+    def _run(self, entry: Entry, operands: Sequence[Any], fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        try:
+            with programs.same_on_every_process():
+                return entry.execute(*operands)
+        except ValueError as error:
+            return _run_with_host_copies(error, entry, operands)
+
+    def recover(self, error: ValueError, entry: Entry, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        return _run_with_host_copies(error, entry, _is_placement_error(error) and entry.guard(fun, args, kwargs, _collect))
+
+    def prepare(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Entry, Sequence[Any]] | None:
+        """The entry for this call and the operands of its `execute`, or None if the call must run inline."""
+        found = self._look_up(fun, args, kwargs)
+        if found is None:
+            return None if compat.jit_is_disabled() else self._trace(fun, args, kwargs)
+        entry = found[0]
+        entry.hits += 1
+        if entry.expected is None:
+            self.recent = entry
+        else:
+            self._verify(entry, fun, args, kwargs)
+        return found
+
+    def _look_up(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Entry, Sequence[Any]] | None:
+        known = self.entries
+        if not known:
+            return None
+        entry, tried = known[0], set()
+        while entry not in tried:
+            result = entry.guard(fun, args, kwargs, _collect)
+            if type(result) is not Miss:
+                return entry, result
+            tried.add(entry)
+            last, hint = entry, _hint(result)
+            entry = entry.detours.get(hint, entry)
+        for entry in reversed(known):
+            if entry not in tried and type(result := entry.guard(fun, args, kwargs, _collect)) is not Miss:
+                if len(last.detours) > _MAX_DETOURS:
+                    last.detours.clear()
+                last.detours[hint] = entry
+                return entry, result
+        return None
+
+    def related(self) -> list[functions.Function]:
+        """This function, and its bound forms if it is a method."""
+        return [self.function, *(table.function for table in self._bound.values())]
+
+    def _parameter_names(self, fun: Any) -> Sequence[str]:
+        if self.transform.parameter_names is not None:
+            return self.transform.parameter_names
+        shape = type(fun), len(fun.args) if isinstance(fun, functools.partial) else 0
+        if shape not in self._names:
+            try:
+                parameters = list(inspect.signature(fun).parameters.values())
+            except (TypeError, ValueError):
+                parameters = []
+            self._names = {shape: [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]}
+        return self._names.get(shape, ())
+
+    def snapshot(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Snapshot:
+        budget, overruns = settings.max_walk(), self.lessons.overruns
+        # After an overrun, the full walk is tried again only on calls 2, 4, 8 and so on.
+        walk = CallWalk(min(budget, _SHORT_WALK) if overruns & (overruns + 1) else budget)
+        walk.root("fun", fun, self.transform.usage, self.function.name)
+        walk.arguments(args, kwargs, self._parameter_names(fun), self.transform.static)
+        snapshot = walk.finish()
+        if (snapshot.may_use_flax or snapshot.obstacle) and (ambient := flax_rules.ambient()) is not None:
+            walk.root("flax_settings", ambient, label="Flax's axis rules and interceptors")
+            walk.finish().must_inline |= bool(flax_rules.running_modules())
+        return snapshot
+
+    def _trace(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Entry, Sequence[Any]] | None:
+        snapshot, function = self.snapshot(fun, args, kwargs), self.function
+        if snapshot.must_inline:
+            return None
+        # A short walk could leave NNX objects unfound, and so without their updates.
+        gave_up = snapshot.over_budget and not any(node.stateful for node in snapshot.nodes)
+        self.lessons.overruns = (self.lessons.overruns + 1) * gave_up
+        traced = Tracing(Request(self.transform, snapshot, function.source, compat.is_top_level()), self.lessons)
+        sources = entries.sources_of(traced)
+        program, is_new = self._program(traced, sources)
+        sources += program.scalars(traced.fingerprint)
+        entry = Entry()
+        entry.attach(traced, program)
+        obstacle = entry.build_guard(traced, sources)
+        entry.table = self
+        if obstacle is None:
+            entry.guard.__globals__["entry"] = values.reference(entry)
+            if settings.verify():
+                entry.expected = {node.path for node in traced.attempt.inputs}, entries.summary_of(traced)
+            functions.admit_entry(self, entry)
+        wants_facts = is_new or obstacle is None
+        facts = misses.facts_of(snapshot, set(traced.attempt.inputs), self.transform.key) if wants_facts else {}
+        function.record(is_new, facts, obstacle)
+        operands = entries.operands_of(sources)
+        if not entry.is_plain:
+            operands = [fun, args, kwargs, tuple(node.value for node in traced.attempt.references), *operands]
+        return entry, operands
+
+    def _program(self, traced: Tracing, sources: list[Any]) -> tuple[programs.Program, bool]:
+        found, signature, function = traced.fingerprint, entries.signature_of(traced), self.function
+        # Equal jaxprs can have different derivatives, which matters only under a transformation.
+        ignore_rules = traced.request.top_level
+        is_shareable = ignore_rules or not found.rules
+        key = found if not found.rules else found.marked("without its rules")
+        with functions.lock:
+            program = function.programs.find(key, signature) if is_shareable else None
+            if program is not None:
+                return program, False
+            program = function.programs.plan(function.name, key, signature)
+        program.stage(traced.attempt.jaxpr, found, entries.operands_of(sources) + program.scalars(found), ignore_rules)
+        _listen_for_compiles()
+        if is_shareable:
+            with functions.lock:
+                if (rival := function.programs.find(key, signature)) is not None:
+                    return rival, False
+                function.programs.add(key, program, settings.max_per_function())
+                functions.note_programs(function)
+        return program, True
+
+    def _verify(self, entry: Entry, fun: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        assert entry.expected is not None
+        inputs, expected = entry.expected
+        request = Request(self.transform, self.snapshot(fun, args, kwargs), self.function.source, entry.was_top_level)
+        if entries.summary_of(Tracing(request, self.lessons, only=inputs)) != expected:
+            raise AssertionError(
+                f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {self.function.title} differs from "
+                "the cached program. If the function reads no clock, file, environment variable or global random "
+                "state, this is a bug in jaxstable. Otherwise pass what it reads as an argument."
+            )
+
+
+def table_of(fun: Any, transform: Transform) -> Table:
+    function = functions.function_of(fun)
+    key = type(transform), transform.key
+    table = function.tables.get(key)
+    if table is None:
+        with functions.lock:
+            if len(function.tables) >= _MAX_TABLES:
+                function.tables = {each: kept for each, kept in function.tables.items() if kept.entries}
+            table = function.tables.setdefault(key, Table(function, transform))
+    return table
+
+
+def _is_placement_error(error: ValueError) -> bool:
+    return "incompatible devices" in str(error) or "does not match the sharding" in str(error)
+
+
+def _run_with_host_copies(error: ValueError, entry: Entry, operands: Any) -> Any:
+    """`jax.jit` embeds a captured array wherever it lies. As an operand it must share the arguments' devices."""
+    if not _is_placement_error(error) or not isinstance(operands, tuple | list):
+        raise error
+    start = entry.program.signature.arguments + (0 if entry.is_plain else entries.HEADER)
+    if not any(map(_is_movable, operands[start:])):
+        raise error
+    return entry.execute(*operands[:start], *(_host_copy(x) if _is_movable(x) else x for x in operands[start:]))
+
+
+def _is_movable(array: Any) -> bool:
+    return type(array) in (compat.ArrayImpl, compat.KeyArray) and array.committed and array.is_fully_addressable
+
+
+def _host_copy(array: Any) -> Any:
+    if type(array) is compat.KeyArray:
+        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+    return np.asarray(array)
+
+
+def running_call() -> tuple[Entry, types.FrameType] | None:
+    """The entry whose program this thread is running, and the frame that holds the call's arguments."""
+    for frame in origins.frames():
+        if frame.f_code is Table._run.__code__:
+            return frame.f_locals["entry"], frame
+        if frame.f_code.co_filename.startswith("<jaxstable guard") and (entry := frame.f_globals["entry"]()):
+            return entry, frame
+        if frame.f_code is Table._trace.__code__:
+            break
+    return None
+
+
+@functools.cache
+def _listen_for_compiles() -> None:
+    jax.monitoring.register_event_duration_secs_listener(_on_duration)
+
+
+def _on_duration(event: str, *_: Any, **__: Any) -> None:
+    if event == COMPILE_EVENT:
+        note_compile()
+
+
+def note_compile() -> functions.Function | None:
+    """Explain an XLA compile of a known program. Guards leave shardings to JAX, so only this sees them change."""
+    found = running_call()
+    if found is None:
+        return None
+    entry, frame = found
+    table, program = entry.table, entry.program
+    snapshot = table.snapshot(*(frame.f_locals[name] for name in ("fun", "args", "kwargs")))
+    arrays = snapshot.of_kind(Kind.INPUT, Kind.ARRAY)
+    if entry.run is program.jitted and not any(values.is_tracer(node.value) for node in arrays):
+        before, program.placement = program.placement, misses.placement_of(snapshot)
+        if before is not None and before != program.placement:
+            if entry.hits:
+                table.function.settled_hits -= 1
+            else:
+                table.function.retraces -= 1
+            table.function.report(misses.Reason(table.function.title, True, program.placement, [before]))
+    return table.function

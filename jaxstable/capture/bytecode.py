@@ -1,0 +1,305 @@
+"""How a code object uses its parameters, free variables and globals.
+
+The stack is simulated one straight run of instructions at a time. A jump, or an instruction that is not
+modelled here, counts as an unrestricted use of everything on the stack, so a new Python version can cost
+precision but not safety.
+"""
+
+import dis
+import enum
+import inspect
+import sys
+import weakref
+from types import CodeType
+from typing import Any, NamedTuple
+
+from jaxstable.capture.objects import ATTR, ITEM, Step
+
+
+class Use(enum.Enum):
+    WHOLE = enum.auto()  # anything may be done with it
+    CALLED = enum.auto()
+    OPERAND = enum.auto()  # of arithmetic or of an ordering
+    WRITTEN = enum.auto()  # assigned, or counted up, without the old value going anywhere
+
+
+class Name(NamedTuple):
+    """A global or free variable, and the attributes after it."""
+
+    is_global: bool
+    parts: tuple[str, ...]
+
+
+class Usage:
+    """Everything that code does with one value."""
+
+    __slots__ = ("aliases", "name", "parts", "passed_to", "uses")
+
+    def __init__(self, *uses: Use, name: Name | None = None) -> None:
+        self.uses = set(uses)
+        self.name = name
+        self.parts: dict[Step, Usage] = {}
+        self.aliases: list[Usage] = []  # local variables that it is assigned to
+        self.passed_to: list[tuple[Name, int | str]] = []  # callee, and position or keyword
+
+    def part(self, step: Step) -> "Usage":
+        if step not in self.parts:
+            name = self.name
+            name = Name(name.is_global, (*name.parts, step[1])) if name and step[0] == ATTR else None
+            self.parts[step] = Usage(name=name)
+        return self.parts[step]
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.parts or self.aliases or self.passed_to or self.uses - {Use.WRITTEN})
+
+
+WHOLE, CALLED = Usage(Use.WHOLE), Usage(Use.CALLED)
+
+_MUTATORS = frozenset(
+    "append appendleft extend insert pop popleft popitem remove clear update setdefault add discard sort "  # noqa: SIM905
+    "reverse fill setattr delattr __setattr__ __setitem__ put".split()
+)
+
+
+class Summary:
+    """The usage of each name of a function, with that of the functions defined inside it."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.globals: dict[str, Usage] = {}
+        self.variables = {name: Usage(name=Name(False, (name,))) for name in code.co_freevars}
+        self.imports: set[str] = set()
+        self.tests_identity = False
+        self.reads_frame = False
+        self.may_write = False
+        self.positional = code.co_varnames[: code.co_argcount]
+        self.keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+        _Simulation(code, self, self.variables).run()
+
+    def parameter(self, slot: int | str) -> Usage:
+        if isinstance(slot, int):
+            return self.variables[self.positional[slot]] if slot < len(self.positional) else WHOLE
+        return self.variables[slot] if slot in self.keywords else WHOLE
+
+    def global_usage(self, name: str) -> Usage:
+        if name not in self.globals:
+            self.globals[name] = Usage(name=Name(True, (name,)))
+        return self.globals[name]
+
+
+_summaries: weakref.WeakKeyDictionary[CodeType, Summary] = weakref.WeakKeyDictionary()
+
+
+def summarize(code: CodeType) -> Summary:
+    summary = _summaries.get(code)
+    if summary is None:
+        summary = _summaries[code] = Summary(code)
+    return summary
+
+
+class _Constant(NamedTuple):
+    value: Any
+
+
+class _Increment(NamedTuple):
+    """`of + 1`, which reads nothing if it is only stored back."""
+
+    of: Usage
+    in_place: bool
+
+
+_NULL = object()
+_IGNORED = frozenset(
+    {"NOP", "RESUME", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN"}
+)
+_ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**", "@", "&", "|", "^"})
+# How many values these consume. Each pushes one, and leaves the rest of the stack alone.
+_CONSUMES = {"UNARY_NEGATIVE": 1, "UNARY_INVERT": 1, "UNARY_NOT": 1, "TO_BOOL": 1, "BINARY_SLICE": 3}
+_LOAD_PAIRS = ("LOAD_FAST_LOAD_FAST", "LOAD_FAST_BORROW_LOAD_FAST_BORROW")
+
+
+class _Simulation:
+    def __init__(self, code: CodeType, summary: Summary, variables: dict[str, Usage]) -> None:
+        self.code, self.summary, self.variables = code, summary, variables
+        self.cells = {*code.co_cellvars, *code.co_freevars}
+        self.stack: list[Any] = []
+        self.keyword_names: tuple[str, ...] = ()
+        for name in (*code.co_varnames, *code.co_cellvars):
+            variables.setdefault(name, Usage())
+
+    def run(self) -> None:
+        code = self.code
+        for instruction in dis.get_instructions(code):
+            if instruction.is_jump_target:
+                self.escape_all()
+            self.step(instruction.opname, instruction)
+        self.escape_all()
+        if "super" in code.co_names and code.co_argcount:
+            self.variables[code.co_varnames[0]].uses.add(Use.WHOLE)
+        self.summary.may_write |= not _MUTATORS.isdisjoint(code.co_names)
+        self.summary.tests_identity |= "id" in code.co_names
+        for inner in filter(inspect.iscode, code.co_consts):
+            shared = {name: self.variables.setdefault(name, Usage()) for name in inner.co_freevars}
+            _Simulation(inner, self.summary, shared).run()
+
+    def pop(self) -> Any:
+        return self.stack.pop() if self.stack else None
+
+    def use(self, value: Any, use: Use = Use.WHOLE) -> None:
+        if isinstance(value, _Increment):
+            value.of.uses.add(Use.WHOLE if value.in_place else Use.OPERAND)
+        elif isinstance(value, Usage):
+            value.uses.add(use)
+
+    def consume(self, count: int) -> None:
+        for _ in range(count):
+            self.use(self.pop())
+        self.stack.append(None)
+
+    def escape_all(self) -> None:
+        while self.stack:
+            self.use(self.stack.pop())
+
+    def part(self, owner: Any, step: Step | None) -> Usage | None:
+        if isinstance(owner, Usage) and step is not None:
+            return owner.part(step)
+        self.use(owner)
+        return None
+
+    def item(self) -> Usage | None:
+        key, owner = self.pop(), self.pop()
+        self.use(key)
+        is_plain = isinstance(key, _Constant) and type(key.value) in (int, str)
+        return self.part(owner, (ITEM, key.value) if is_plain else None)
+
+    def store(self, target: Usage | None) -> None:
+        value = self.pop()
+        self.summary.may_write = True
+        if target is not None:
+            target.uses.add(Use.WRITTEN)
+        if not (isinstance(value, _Increment) and value.of is target):
+            self.use(value)
+
+    def assign_local(self, name: str) -> None:
+        value = self.pop()
+        if isinstance(value, Usage):
+            value.aliases.append(self.variables[name])
+        else:
+            self.use(value)
+
+    def load_fast(self, name: str) -> None:
+        # From Python 3.13 this also loads a cell itself, for a closure whose own code is simulated.
+        self.stack.append(None if name in self.cells else self.variables[name])
+
+    def store_fast(self, name: str) -> None:
+        if name in self.cells:
+            self.use(self.pop())
+        else:
+            self.assign_local(name)
+
+    def step(self, op: str, instruction: dis.Instruction) -> None:
+        stack, value, arg = self.stack, instruction.argval, instruction.arg or 0
+        if op in _IGNORED:
+            pass
+        elif op in _LOAD_PAIRS:
+            self.load_fast(value[0])
+            self.load_fast(value[1])
+        elif op.startswith("LOAD_FAST") or op == "LOAD_CLOSURE":
+            self.load_fast(value)
+        elif op == "STORE_FAST":
+            self.store_fast(value)
+        elif op in ("STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST"):
+            self.store_fast(value[0])
+            (self.load_fast if "LOAD" in op else self.store_fast)(value[1])
+        elif op == "LOAD_DEREF":
+            stack.append(self.variables[value])
+        elif op == "STORE_DEREF" and value in self.code.co_cellvars:
+            self.assign_local(value)
+        elif op == "STORE_DEREF":
+            self.store(self.variables[value])
+        elif op == "LOAD_GLOBAL":
+            stack += [self.summary.global_usage(value), *[_NULL] * (arg & 1)]
+        elif op == "STORE_GLOBAL":
+            self.store(self.summary.global_usage(value))
+        elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            stack.append(_Constant(value))
+        elif op in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_method = op == "LOAD_METHOD" or (sys.version_info >= (3, 12) and arg & 1)
+            stack += [self.part(self.pop(), (ATTR, value)), *[_NULL] * is_method]
+        elif op == "STORE_ATTR":
+            self.store(self.part(self.pop(), (ATTR, value)))
+        elif op == "BINARY_SUBSCR" or (op == "BINARY_OP" and instruction.argrepr == "[]"):
+            stack.append(self.item())
+        elif op == "STORE_SUBSCR":
+            self.store(self.item())
+        elif op == "BINARY_OP":
+            self.binary(instruction.argrepr)
+        elif op == "COMPARE_OP":
+            use = Use.OPERAND if value in ("<", "<=", ">", ">=") else Use.WHOLE
+            self.use(self.pop(), use)
+            self.use(self.pop(), use)
+            stack.append(None)
+        elif op == "IS_OP":
+            self.summary.tests_identity |= not any(isinstance(side, _Constant) for side in stack[-2:])
+            self.consume(2)
+        elif op == "PUSH_NULL":
+            stack.append(_NULL)
+        elif op == "KW_NAMES":
+            self.keyword_names = self.code.co_consts[arg]
+        elif op == "CALL":
+            self.call(arg)
+        elif op == "CALL_KW" and stack and isinstance(stack[-1], _Constant):
+            self.keyword_names = stack.pop().value
+            self.call(arg)
+        elif op == "COPY" and arg <= len(stack):
+            stack.append(stack[-arg])
+        elif op == "SWAP" and arg <= len(stack):
+            stack[-1], stack[-arg] = stack[-arg], stack[-1]
+        elif op in ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE"):
+            self.consume(arg)
+        elif op in _CONSUMES:
+            self.consume(_CONSUMES[op])
+        else:
+            self.unmodelled(instruction)
+
+    def binary(self, symbol: str) -> None:
+        right, left = self.pop(), self.pop()
+        counts = symbol in ("+", "+=") and isinstance(right, _Constant) and type(right.value) is int
+        if counts and isinstance(left, Usage):
+            self.stack.append(_Increment(left, symbol == "+="))
+            return
+        self.use(left, Use.OPERAND if symbol in _ARITHMETIC else Use.WHOLE)
+        self.use(right, Use.OPERAND if symbol.rstrip("=") in _ARITHMETIC else Use.WHOLE)
+        self.summary.may_write |= symbol.endswith("=") and isinstance(left, Usage) and left.name is not None
+        self.stack.append(None)
+
+    def call(self, count: int) -> None:
+        keywords, self.keyword_names = self.keyword_names, ()
+        args = [self.pop() for _ in range(count)][::-1]
+        first, second = self.pop(), self.pop()
+        callee = second if first is _NULL else first if second is _NULL else None
+        if callee is None:
+            self.use(first)
+            self.use(second)
+        self.use(callee, Use.CALLED)
+        name = callee.name if isinstance(callee, Usage) else None
+        self.summary.reads_frame |= name == (True, ("vars",)) and not count
+        slots: list[int | str] = [*range(count - len(keywords)), *keywords]
+        for slot, value in zip(slots, args):
+            if name and isinstance(value, Usage):
+                value.passed_to.append((name, slot))
+            else:
+                self.use(value)
+        self.stack.append(None)
+
+    def unmodelled(self, instruction: dis.Instruction) -> None:
+        self.escape_all()
+        op, name = instruction.opname, instruction.argval
+        self.summary.may_write |= op.startswith(("STORE", "DELETE")) and not op.endswith(("FAST", "NAME"))
+        if op == "IMPORT_NAME":
+            self.summary.imports.add(name)
+        elif op in ("LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
+            self.summary.global_usage(name).uses.update((Use.WHOLE, Use.WRITTEN))
+        elif instruction.opcode in dis.hasfree or instruction.opcode in dis.haslocal:
+            for each in name if isinstance(name, tuple) else (name,):
+                self.variables[each].uses.update((Use.WHOLE, Use.WRITTEN))

@@ -1,0 +1,330 @@
+"""Generates the straight-line function that checks a call against a snapshot.
+
+The source holds only numbered variables. The user's keys, names and values reach it as its globals.
+"""
+
+import collections
+import functools
+import itertools
+import linecache
+import operator
+import types
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstable import compat
+from jaxstable.capture import arguments, flax_rules, objects, values
+from jaxstable.capture.graph import BRANCH, METADATA, Kind, Node, Snapshot
+from jaxstable.capture.objects import ATTR, CLOSURE, ITEM, READ, SLOT
+from jaxstable.capture.values import MISSING
+from jaxstable.capture.walk import KEYS
+
+# Attributes that the walk itself follows. Written out, they are read three times faster than by getattr.
+_OWN_ATTRIBUTES = frozenset(
+    "cell_contents __defaults__ __kwdefaults__ __globals__ __dict__ __func__ __self__ __wrapped__ "  # noqa: SIM905
+    "func args keywords _raw_value _var_metadata".split()
+)
+_SMALL_ARRAY_BYTES = 256
+
+
+class Miss:
+    """Which check failed, and the value that failed it."""
+
+    __slots__ = ("check", "found")
+
+    def __init__(self, check: int, found: Any) -> None:
+        self.check, self.found = check, found
+
+
+class Requirements(NamedTuple):
+    """What a guard checks besides the snapshot itself."""
+
+    by_type: Collection[Node]  # inputs of the program, which may take any value of their type
+    top_level_only: bool
+    witnesses: Sequence[tuple[types.CellType, Any]]  # cells that code in the program reads late
+
+
+def _input_differs(value: Any, aval: Any) -> bool:
+    is_input = values.is_array(value) or values.is_numeric_numpy(value) or type(value) is jax.ShapeDtypeStruct
+    return not is_input or jax.typeof(value) != aval
+
+
+def _array_differs(value: Any, aval: Any) -> bool:
+    return not values.is_array(value) or jax.typeof(value) != aval
+
+
+def _small_bytes(array: Any) -> bytes | None:
+    readable = type(array) is compat.ArrayImpl and array.is_fully_addressable and not array.is_deleted()
+    return np.asarray(array).tobytes() if readable and array.nbytes <= _SMALL_ARRAY_BYTES else None
+
+
+def _contents_differ(array: Any, aval: Any, contents: bytes | None) -> bool:
+    return contents is None or _array_differs(array, aval) or _small_bytes(array) != contents
+
+
+def _flat_differs(found: Any, keys: tuple | None, items: tuple) -> bool:
+    if keys is not None:
+        if _flat_differs(found.keys(), None, keys):
+            return True
+        found = found.values()
+    if len(found) != len(items):
+        return True
+    return not all(map(operator.is_, found, items)) and values.differs(tuple(found), items)
+
+
+_HELPERS = {
+    "Miss": Miss,
+    "MISSING": MISSING,
+    "ArrayImpl": compat.ArrayImpl,
+    "FunctionType": types.FunctionType,
+    "MethodType": types.MethodType,
+    "trace_context": compat.trace_context,
+    "prng_impl": compat.default_prng_impl,
+    "is_top_level": compat.is_top_level,
+    "flatten": compat.flatten_one_level,
+    "key_data_aval": compat.key_data_aval,
+    "ambient": flax_rules.ambient,
+    "differs": values.differs,
+    "numpy_differs": values.numpy_differs,
+    "input_differs": _input_differs,
+    "array_differs": _array_differs,
+    "contents_differ": _contents_differ,
+    "flat_differs": _flat_differs,
+    "instance_dict": objects.instance_dict,
+    "read": objects.read,
+}
+_serial = itertools.count()
+
+
+@functools.lru_cache(128)
+def _compile(source: str) -> types.CodeType:
+    filename = f"<jaxstable guard {next(_serial)}>"
+    code = next(c for c in compile(source, filename, "exec").co_consts if isinstance(c, types.CodeType))
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    weakref.finalize(code, linecache.cache.pop, filename, None).atexit = False
+    return code
+
+
+class GuardWriter:
+    """Writes `guard(fun, args, kwargs, then)`, which returns a `Miss` or else `then(*operands)`."""
+
+    def __init__(self, snapshot: Snapshot, requirements: Requirements) -> None:
+        self._snapshot, self._by_type = snapshot, requirements.by_type
+        self._lines: list[str] = []
+        self._constants: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._loaded: set[Node] = set()
+        self._check("(context := trace_context()) != " + self.constant(compat.trace_context()), "context")
+        self._check(f"prng_impl.value != {self.constant(compat.default_prng_impl.value)}", "prng_impl.value")
+        if requirements.top_level_only:
+            self._check("not is_top_level()", "None")
+        if snapshot.may_use_flax and "flax_settings" not in snapshot.roots:
+            self._check("ambient() is not None", "None")
+        for cell, held in requirements.witnesses:
+            self._check(f"{self.constant(cell)}.cell_contents is not {self.constant(held)}", "None")
+        for node in snapshot.nodes:
+            self._load(node)
+            self._guard(node)
+        self._check_distinct()
+
+    def finish(self, operands: Sequence[str]) -> Callable:
+        body = "".join(f"        {line}\n" for line in self._lines)
+        source = (
+            f"def guard(fun, args, kwargs, then):\n    try:\n{body}"
+            f"    except Exception:\n        return Miss(0, None)\n    return then({', '.join(operands)})\n"
+        )
+        shared = _compile(source)
+        # Python specialises a code object for one set of globals, so each guard gets its own copy.
+        return types.FunctionType(shared.replace(), {**_HELPERS, **self._constants, "source": shared})
+
+    def constant(self, value: Any) -> str:
+        if value is None or value is True or value is False:
+            return repr(value)
+        if id(value) not in self._names:
+            name = self._names[id(value)] = f"c{len(self._names)}"
+            self._constants[name] = value
+        return self._names[id(value)]
+
+    def variable(self, node: Node) -> str:
+        if node.kind is Kind.TRUSTED:
+            return self._identity(node.value)
+        return node.step[1] if node.parent is None else f"v{node.index}"
+
+    def _identity(self, value: Any) -> str:
+        """An expression for this very object, which keeps a short-lived class or function no longer alive."""
+        if isinstance(value, type | types.FunctionType) and "<locals>" in value.__qualname__:
+            return f"{self.constant(weakref.ref(value))}()"
+        return self.constant(value)
+
+    def _check(self, failed: str, found: str) -> None:
+        self._lines.append(f"if {failed}: return Miss({len(self._lines) + 1}, {found})")
+
+    def _load(self, node: Node) -> None:
+        parent, (how, key), name = node.parent, node.step, self.variable(node)
+        if parent is None and key == "flax_settings":
+            self._lines.append("flax_settings = ambient()")
+        if parent is None or node in self._loaded:
+            return
+        owner, is_absent = self.variable(parent), node.value is MISSING
+        if how == SLOT and parent.kind is Kind.TRUSTED:
+            expression = f"members{parent.index}[{self.constant(key)}]"
+        elif how == READ:
+            expression = f"{self.constant(key)}({owner})"
+        elif how == CLOSURE:
+            expression = f"{owner}.__closure__[{key}]"
+        elif is_absent and how == ITEM and type(parent.value) is dict:
+            expression = f"{owner}.get({self.constant(key)}, MISSING)"
+        elif is_absent:
+            expression = f"read({owner}, {self.constant(node.step)})"
+        elif how == ITEM:
+            expression = f"{owner}[{self.constant(key)}]"
+        elif key in _OWN_ATTRIBUTES:
+            expression = f"{owner}.{next(own for own in _OWN_ATTRIBUTES if own == key)}"
+        else:
+            expression = f"getattr({owner}, {self.constant(key)})"
+        self._lines.append(f"{name} = {expression}")
+
+    def _guard(self, node: Node) -> None:
+        name, value, kind = self.variable(node), node.value, node.kind
+        if node.by_identity:
+            self._check(f"{name} is not {self.constant(value)}", "None")
+        if kind in (Kind.CONSTANT, Kind.SCALAR) and node not in self._by_type:
+            constant = self.constant(value)
+            is_singleton = value is None or value is MISSING or type(value) is bool
+            self._check(f"{name} is not {constant}" + f" and differs({name}, {constant})" * (not is_singleton), name)
+        elif kind is Kind.IDENTITY:
+            expected = self._identity(value)
+            self._check(f"{name} is not {expected}" + f" or {name} is None" * expected.endswith("()"), name)
+        elif kind is Kind.ALIAS:
+            self._check(f"{name} is not {self.variable(node.target)}", "None")
+        elif kind in (Kind.INPUT, Kind.ARRAY, Kind.NUMPY):
+            self._guard_array(node, name)
+        elif kind is Kind.FUNCTION:
+            code = self.constant(value.__code__)
+            self._check(f"type({name}) is not FunctionType", f"type({name})")
+            self._check(f"{name}.__code__ is not {code} and {name}.__code__ != {code}", f"{name}.__code__")
+        elif kind is Kind.METHOD:
+            assert node.parent is not None
+            owner = self.variable(node.parent)
+            self._check(f"type({name}) is not MethodType or {name}.__self__ is not {owner}", "None")
+        elif kind is Kind.NAMESPACE and node.whole:
+            self._check(f"tuple({name}) != {self.constant(tuple(value))}", "None")
+        elif kind is Kind.TRUSTED and node.whole:
+            self._lines.append(f"members{node.index} = {name}.__dict__")
+            self._check(f"len(members{node.index}) != {len(vars(value))}", "None")
+        elif kind not in (Kind.TRUSTED, Kind.NAMESPACE, Kind.CELL):
+            if node.parent is not None or kind is not Kind.TREE:
+                self._check(f"type({name}) is not {self._identity(type(value))}", f"type({name})")
+            if kind is Kind.TREE:
+                self._guard_tree(node, name)
+            elif kind is Kind.FLAT:
+                self._guard_flat(node, name)
+            elif kind is Kind.OBJECT:
+                self._guard_object(node, name)
+
+    def _guard_array(self, node: Node, name: str) -> None:
+        value, cls = node.value, type(node.value)
+        if node not in self._by_type and cls is np.ndarray:
+            self._check(f"numpy_differs({name}, {self.constant(value.copy())})", "None")
+            return
+        aval = self.constant(jax.typeof(value))
+        if node not in self._by_type:
+            same, contents = self.constant(values.reference(value)), self.constant(_small_bytes(value))
+            self._check(f"({name} is not {same}() or {name} is None) and contents_differ({name}, {aval}, {contents})", "None")
+            return
+        if cls is np.ndarray:
+            shape, dtype = self.constant(value.shape), self.constant(value.dtype)
+            quick = f"type({name}) is not {self.constant(cls)} or {name}.shape != {shape} or {name}.dtype != {dtype}"
+        elif cls is compat.KeyArray:
+            data = self.constant(compat.key_data_aval(value))
+            quick = f"type({name}) is not {self.constant(cls)} or key_data_aval({name}) != {data}"
+        else:
+            quick = f"type({name}) is not ArrayImpl or {name}.aval is not {aval}"
+        thorough = {Kind.INPUT: "input_differs", Kind.ARRAY: "array_differs"}.get(node.kind)
+        self._check(f"({quick}) and {thorough}({name}, {aval})" if thorough else quick, name)
+
+    def _unpack(self, nodes: Sequence[Node | None], iterable: str) -> None:
+        if any(nodes):
+            self._loaded.update(filter(None, nodes))
+            self._lines.append("".join(f"{self.variable(n) if n else '_'}, " for n in nodes) + f"= {iterable}")
+
+    def _guard_tree(self, node: Node, name: str) -> None:
+        branches = arguments.branches(node)
+        if METADATA in node.children:
+            self._loaded.add(node.children[METADATA])
+            self._lines.append(f"items, {self.variable(node.children[METADATA])} = flatten({name})")
+            name = "items"
+            if not branches:
+                self._check("tuple(items)", "None")
+        else:
+            self._check(f"len({name}) != {len(branches)}" if branches else name, f"len({name})")
+        if type(node.value) is not dict or any(branch.step[0] == BRANCH for branch in branches):
+            self._unpack(branches, name)
+
+    def _guard_flat(self, node: Node, name: str) -> None:
+        value, kinds = node.value, flax_rules.attribute_kinds(node.value)
+        if kinds is not None:
+            self._check(f"{name}._mapping != {self.constant(dict(kinds))}", "None")
+        elif node.step == (SLOT, "_var_metadata") and all(type(item) is bool for item in value.values()):
+            self._check(f"{name} != {self.constant(dict(value))}", "None")
+        else:
+            keys = tuple(value) if type(value) is dict else None
+            items = tuple(value.values() if type(value) is dict else value)
+            self._check(f"flat_differs({name}, {self.constant(keys)}, {self.constant(items)})", "None")
+
+    def _guard_object(self, node: Node, name: str) -> None:
+        value, cls = node.value, type(node.value)
+        if cls in objects.OPTIONS:
+            options = objects.OPTIONS[cls]
+            self._check(f"{self.constant(options)}({name}) != {self.constant(options(value))}", "None")
+        layout = objects.layout_of(cls)
+        if not node.whole or layout is None:
+            return
+        if layout.is_mapping:
+            self._guard_mapping(node, name, value, layout.base, ITEM)
+        elif layout.is_sequence:
+            size = layout.base.__len__(value)
+            items = name if cls is layout.base else f"tuple({self.constant(layout.base.__iter__)}({name}))"
+            self._check(f"len({items}) != {size}", f"len({items})")
+            self._unpack([node.children.get((ITEM, n)) for n in range(size)], items)
+        if layout.has_dict:
+            is_custom = type(objects.class_attribute(cls, "__getattribute__")) is types.FunctionType
+            self._lines.append(f"fields = instance_dict({name})" if is_custom else f"fields = {name}.__dict__")
+            self._guard_mapping(node, "fields", objects.instance_dict(value), dict, ATTR)
+
+    def _guard_mapping(self, node: Node, name: str, mapping: Any, base: Any, how: str) -> None:
+        keys, is_exact = tuple(base.keys(mapping)), type(mapping) is base
+        found = f"tuple({name if is_exact else f'{self.constant(base.keys)}({name})'})"
+        if not keys and is_exact:
+            self._check(name, "None")
+        elif all(type(key) is str for key in keys):
+            self._check(f"{found} != {self.constant(keys)}", found)
+        elif KEYS not in node.children:
+            self._check(f"differs({found}, {self.constant(keys)})", found)
+        items = f"{name}.values()" if is_exact else f"{self.constant(base.values)}({name})"
+        self._unpack([node.children.get((how, key)) for key in keys], items)
+
+    def _check_distinct(self) -> None:
+        """Objects that were two must not have become one, where the code could tell."""
+        groups, tests_identity = collections.defaultdict(list), self._snapshot.tests_identity
+        for node in self._snapshot.nodes:
+            cls = type(node.value)
+            if node.kind is Kind.FUNCTION:
+                groups[id(node.value.__code__)].append(node)
+            elif node.kind is Kind.ARRAY and tests_identity:
+                groups[0].append(node)
+            elif node.kind in (Kind.OBJECT, Kind.FLAT) and objects.is_mutable(node.value):
+                is_container = cls in (list, dict, set) or node.kind is Kind.FLAT
+                if tests_identity or not is_container or (node.stateful and node.kind is Kind.OBJECT):
+                    groups[id(cls)].append(node)
+        for group in groups.values():
+            names = [self.variable(node) for node in group]
+            if len(names) == 2:
+                self._check(f"{names[0]} is {names[1]}", "None")
+            elif len(names) > 2:
+                count = len({id(node.value) for node in group})
+                self._check(f"len(set(map(id, ({', '.join(names)})))) != {count}", "None")

@@ -1,0 +1,164 @@
+"""Immutable values, and comparing them more strictly than `==` does."""
+
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import logging
+import math
+import operator
+import pathlib
+import re
+import threading
+import types
+import typing
+import weakref
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax.experimental import layout
+
+from jaxstable import compat, origins
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<not defined>", "__slots__": ()})()
+PYTHON_SCALARS = (bool, int, float, complex)
+_ATOMS = frozenset({*PYTHON_SCALARS, str, bytes, type(None), type(...), type(NotImplemented), range})
+_COMPARED_BY_VALUE = (
+    np.generic,
+    np.dtype,
+    jax.sharding.Sharding,
+    jax.sharding.PartitionSpec,
+    jax.sharding.Mesh,
+    jax.sharding.AbstractMesh,
+    jax.ShapeDtypeStruct,
+    jax.core.ShapedArray,
+    jax.Device,
+    layout.Format,
+    layout.Layout,
+    pathlib.PurePath,
+    datetime.date,
+    datetime.timedelta,
+    decimal.Decimal,
+    fractions.Fraction,
+    re.Pattern,
+    types.CodeType,
+    types.GenericAlias,
+    types.UnionType,
+)
+# Nothing that these hold can reach a trace except through an impure read.
+_INERT = (
+    logging.Logger,
+    logging.LoggerAdapter,
+    io.TextIOBase,
+    np.ufunc,
+    operator.attrgetter,
+    operator.itemgetter,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    jax.extend.core.Primitive,
+    typing.TypeVar,
+    *compat.JAXPR_TYPES,
+)
+
+
+def is_constant(value: Any, depth: int = 4) -> bool:
+    """Whether a value can never change, and holds nothing that can."""
+    cls = type(value)
+    if cls in _ATOMS or value is MISSING:
+        return True
+    if cls is tuple or cls is frozenset:
+        return depth > 0 and all(is_constant(item, depth - 1) for item in value)
+    if cls is slice:
+        return is_constant((value.start, value.stop, value.step), depth)
+    if cls is jax.tree_util.PyTreeDef:
+        return is_plain_tree(value)
+    return issubclass(cls, _COMPARED_BY_VALUE) and not issubclass(cls, np.void)
+
+
+def is_plain_tree(treedef: Any) -> bool:
+    """Whether a tree has only built-in nodes and string keys."""
+    pending = [treedef]
+    while pending:
+        treedef = pending.pop()
+        cls, keys = treedef.node_data() or (tuple, None)
+        if cls not in (tuple, list, dict, type(None)) or (cls is dict and any(type(k) is not str for k in keys)):
+            return False
+        pending += treedef.children()
+    return True
+
+
+def is_inert(value: Any) -> bool:
+    cls = type(value)
+    if issubclass(cls, enum.Enum):
+        return origins.is_library_class(cls)
+    is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter") or cls.__module__ == "typing"
+    return cls is object or is_class_machinery or issubclass(cls, _INERT)
+
+
+def differs(a: Any, b: Any) -> bool:
+    """Compare with the constant `b`, telling apart `1`, `1.0` and `True`, and `0.0` and `-0.0`."""
+    cls = type(b)
+    if type(a) is not cls:
+        return True
+    if cls is float:
+        if a == b:
+            return not a and math.copysign(1, a) != math.copysign(1, b)
+        return a == a or b == b
+    if cls is tuple:
+        return len(a) != len(b) or any(x is not y and differs(x, y) for x, y in zip(a, b))
+    if cls is frozenset:
+        return differs(tuple(a), tuple(b))
+    if cls in (complex, slice, range, decimal.Decimal):
+        return repr(a) != repr(b)
+    if issubclass(cls, np.generic):
+        return a.dtype != b.dtype or a.tobytes() != b.tobytes()
+    return bool(a != b)
+
+
+def is_array(value: Any) -> bool:
+    """Whether this is a JAX array, a tracer or a Ref. `isinstance` would trust a proxy's `__class__`."""
+    return issubclass(type(value), (compat.ArrayImpl, jax.core.Tracer, compat.KeyArray, jax.Ref))
+
+
+def is_tracer(value: Any) -> bool:
+    return issubclass(type(value), jax.core.Tracer)
+
+
+def is_numeric_numpy(value: Any) -> bool:
+    if not issubclass(type(value), (np.ndarray, np.generic)) or type(value).__name__ == "MaskedArray":
+        return False
+    return value.dtype.kind in "biufc" or value.dtype.type.__module__.startswith("ml_dtypes")
+
+
+def is_jax_value(value: Any) -> bool:
+    """Whether `jax.jit` would trace this as an argument, or return it as an array."""
+    return is_array(value) or is_numeric_numpy(value) or is_python_scalar(value)
+
+
+def is_python_scalar(value: Any) -> bool:
+    cls = type(value)
+    return cls in PYTHON_SCALARS or (cls.__module__.startswith("jax.") and issubclass(cls, PYTHON_SCALARS))
+
+
+def numpy_differs(array: Any, saved: np.ndarray) -> bool:
+    if type(array) is not type(saved) or array.dtype != saved.dtype or array.shape != saved.shape:
+        return True
+    if saved.nbytes <= 1 << 16:
+        return array.tobytes() != saved.tobytes()
+    flat, before = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (array, saved))
+    return not np.array_equal(flat, before)
+
+
+def reference(value: Any) -> typing.Callable[[], Any]:
+    """A weak reference where the type allows one."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value

@@ -1,0 +1,1 @@
+"""Where a program recompiles, why, and what to change."""

@@ -1,0 +1,82 @@
+"""Reads from the call stack why plain JAX is compiling, and which wrapper would help."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from jaxstable import compat, origins
+from jaxstable.origins import Site
+
+_LAX_WRAPPERS = {name: f"stable_{name}" for name in ("scan", "while_loop", "fori_loop", "cond", "switch", "map")}
+_EAGER_SHARD_MAP = "shard_map outside jit compiles its operations one by one. Use stable_shard_map."
+
+
+class Call(NamedTuple):
+    """The plain JAX call that is compiling."""
+
+    wrapper: str | None  # None for a single eager operation
+    function: Any
+    types: tuple[tuple[str, str], ...]  # the name and type of each argument
+    is_eager_shard_map: bool
+    site: Site
+
+
+def current_call() -> Call:
+    wrapper, function, types, outer_site, is_eager = None, None, (), None, False
+    for frame in origins.frames():
+        code = frame.f_code
+        if is_eager and not origins.is_library_file(code.co_filename):
+            outer_site = origins.site_of(frame)
+            break
+        if not origins.is_jax_file(code.co_filename):
+            continue
+        is_eager |= code.co_name == "_shard_map_impl"
+        name = code.co_name.removeprefix("_")
+        if "control_flow" in code.co_filename and name in _LAX_WRAPPERS:
+            wrapper = _LAX_WRAPPERS[name]
+        elif function is None and (dispatched := compat.python_dispatch_in(frame)):
+            function, types = dispatched
+            wrapper = None if is_jaxs_operation(function) else "stable_jit"
+    return Call(wrapper, function, types, is_eager, outer_site or origins.user_site())
+
+
+def is_jaxs_operation(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    return getattr(function, "_apply_primitive", False) or (module.startswith("jax.") and not hasattr(function, "__wrapped__"))
+
+
+class Advisor:
+    """Compares each compile with the earlier ones at its line."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[Hashable, tuple[Any, dict[tuple, None]]] = {}
+
+    def advise(self, call: Call, name: str) -> str:
+        if call.is_eager_shard_map:
+            return _EAGER_SHARD_MAP
+        reference, seen = self._earlier.get((call.site, name), (None, {}))
+        previous, is_repeat = next(reversed(seen), None), call.types in seen
+        seen[call.types] = None
+        try:
+            self._earlier[call.site, name] = weakref.ref(call.function), seen
+        except TypeError:
+            self._earlier[call.site, name] = None, seen
+        if previous is None:
+            first_time = f"First compile here. If the function is made again on each call, use {call.wrapper}."
+            return first_time if call.wrapper else ""
+        if not is_repeat:
+            changes = [f"{label}: {old} -> {new}" for (_, old), (label, new) in zip(previous, call.types) if old != new]
+            return f"{'; '.join(changes[:3]) or 'The arguments changed'}. Keep shapes and dtypes fixed, by padding if need be."
+        if call.wrapper is None:
+            return "An eager operation compiles again for new parameters. Put this code under stable_jit."
+        if call.wrapper == "stable_jit" and reference is not None and reference() is call.function:
+            return "A static argument, a sharding or a setting changed. stable_jit compares statics by content, and can explain()."
+        return f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."
+
+
+def slow_dispatch_advice(jaxpr: Any) -> str:
+    if jaxpr.effects:
+        why = "it has side effects, such as jax.debug.print, a callback or a Ref"
+    else:
+        why = "it is made again, or gets an argument that C++ cannot read, such as an array subclass"
+    return f"Misses JAX's C++ fast path on every call, without compiling: {why}."

@@ -1,0 +1,44 @@
+"""Starts watching at the moment a program imports JAX, so that it can set JAX's environment variables first."""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jaxstable.diagnostics.report import Report
+
+
+class _AfterJax(importlib.abc.MetaPathFinder):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "jax":
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        load = spec.loader.exec_module
+
+        def exec_module(module: Any) -> None:
+            del spec.loader.exec_module
+            load(module)
+            self._action()
+
+        spec.loader.exec_module = exec_module
+        return spec
+
+
+@contextlib.contextmanager
+def watching(report: Report) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def start() -> None:
+            stack.enter_context(importlib.import_module("jaxstable.diagnostics.watch").recording(report))
+
+        if "jax" in sys.modules:
+            start()
+        else:
+            sys.meta_path.insert(0, _AfterJax(start))
+        yield

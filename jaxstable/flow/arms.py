@@ -1,0 +1,137 @@
+"""Evaluates the jaxpr of an arm or a loop body where it has been placed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxstable import compat, jaxprs
+from jaxstable.cache import fingerprint
+from jaxstable.flow import devices, failures
+from jaxstable.flow.session import Refusal
+
+
+def _is_gate(eqn: Any) -> bool:
+    return eqn.primitive.name == "jit" and eqn.params["name"] == failures.jaxstable_gate.__name__
+
+
+def _varying(aval: Any) -> frozenset:
+    return aval.mat.varying if isinstance(aval, jax.core.ShapedArray) else frozenset()
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
+    is_placed = sharding is not None and any(axis is not None for axis in sharding.spec)
+    return lax.full(shape, 0, dtype, sharding=sharding if is_placed else None)
+
+
+class Arm(jaxprs.Interpreter):
+    """Adapts three things that the arm could not know when it was traced.
+
+    - `vmap` runs every arm, so loops must also test the conditions that led to them.
+    - After a path has raised, loops and side effects must not run.
+    - Under a condition that varies across devices, values that were traced as shared now vary.
+    """
+
+    def __init__(self) -> None:
+        self.conditions: tuple[Callable[[], Any], ...] = ()  # computed only if a loop needs them
+        self.code: Any = None  # nonzero once something has raised
+        self.outer_code: Any = None
+        self.replaced: dict[int, Any] = {}  # consts, by id
+        self._result_axes: frozenset = frozenset()
+        self._shared_on: tuple = ()  # axes on which a loop's test must agree, for the collectives inside
+
+    def under(self, condition: Callable[[], Any]) -> Self:
+        """An interpreter for an arm of this one. It reports only the failures inside it."""
+        inner = copy.copy(self)
+        inner.conditions, inner.code = (*self.conditions, condition), None
+        inner.outer_code = first_failure(self.outer_code, self.code)
+        return inner
+
+    def fail(self, code: Any) -> None:
+        self.code = first_failure(self.code, code)
+
+    def constant(self, source: Any, value: Any, aval: Any) -> Any:
+        return self.replaced.get(id(source), value)
+
+    def run(self, closed: Any, *args: Any) -> list[Any]:
+        return [jaxprs.vary(value, self._result_axes) for value in super().run(closed, *args)]
+
+    def loop_test(self, test: Any) -> Any:
+        code = first_failure(self.outer_code, self.code)
+        for condition in (*(make() for make in self.conditions), *([] if code is None else [code == 0])):
+            # A loop whose test is the same on all devices cannot take one that is not.
+            if jaxprs.varying_axes(condition) <= jaxprs.varying_axes(test):
+                test &= lax.pmin(condition.astype(jnp.int32), self._shared_on) > 0 if self._shared_on else condition
+        return test
+
+    def apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        if eqn.primitive is failures.abort_p:
+            self.fail(operands[0])
+            return []
+        code = first_failure(self.outer_code, self.code) if _has_side_effects(eqn) else None
+        if code is None or devices.collectives([eqn], devices.manual_axes()):
+            return self._apply(eqn, operands)
+        results: list[Any] = []
+
+        def run() -> list[Any]:
+            results[:] = self._apply(eqn, operands)
+            return results
+
+        def skip() -> list[Any]:
+            return [jaxprs.conform(zeros(x.shape, x.dtype), jax.typeof(x)) for x in results]
+
+        return lax.switch((code != 0).astype(jnp.int32), [run, skip])
+
+    def _apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name == "pvary":
+            return [jaxprs.vary(value, frozenset(eqn.params["axes"])) for value in operands]
+        if _is_gate(eqn):
+            return [failures.gate(self.loop_test(operands[0]))]
+        added: frozenset = frozenset()
+        if devices.manual_axes():
+            added = added.union(*(_varying(jax.typeof(x)) - _varying(atom.aval) for x, atom in zip(operands, eqn.invars)))
+        if added and name in jaxprs.CUSTOM_DERIVATIVES:
+            return self._with_traced_types(eqn, operands, added)
+        if added:
+            operands = [jaxprs.vary(x, added) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x for x in operands]
+        is_guarded = bool(self.conditions) or self.code is not None
+        if jaxprs.can_enter(eqn) and name != "shard_map" and (added or (is_guarded and _has_loop_or_gate(eqn))):
+            inner = copy.copy(self)
+            inner._result_axes = added
+            if found := devices.collectives([eqn], devices.untyped_axes()):
+                inner._shared_on = devices.ordered(found.axes)
+            return inner.enter(eqn, operands)
+        return compat.bind(eqn, operands)
+
+    def _with_traced_types(self, eqn: Any, operands: list[Any], added: frozenset) -> list[Any]:
+        """A derivative rule cannot be given new types, so it is shown the old ones."""
+        if any(added & _varying(atom.aval) for atom in eqn.invars):
+            if not fingerprint.has_users_rule(eqn):
+                return self.run(eqn.params["call_jaxpr"], *operands)
+            raise Refusal(
+                f"{compat.equation_site(eqn)}: under a condition that varies across devices, a function with a "
+                "custom derivative gets both shared and per-device values, so its gradient would need a "
+                f"collective. Pass the shared ones through lax.pcast(x, {devices.ordered(added)}, to='varying')."
+            )
+        results = compat.bind(eqn, [devices.retype(x, _varying(atom.aval)) for x, atom in zip(operands, eqn.invars)])
+        return [devices.retype(x, jaxprs.varying_axes(x) | added) for x in results]
+
+
+def first_failure(earlier: Any, later: Any) -> Any:
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    return jnp.where(earlier != 0, earlier, later)
+
+
+def _has_loop_or_gate(eqn: Any) -> bool:
+    return any(each.primitive.name == "while" or _is_gate(each) for each in jaxprs.nested_equations([eqn]))
+
+
+def _has_side_effects(eqn: Any) -> bool:
+    if eqn.primitive.name == "pure_callback":
+        return True
+    return not eqn.primitive.name.endswith("_ref") and any("NamedAxis" not in type(e).__name__ for e in eqn.effects)

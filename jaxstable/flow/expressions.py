@@ -1,0 +1,180 @@
+"""Rewrites the expressions that take the truth of a value, and routes calls through the runtime."""
+
+import ast
+from typing import Any
+
+from jaxstable.flow.session import RUNTIME
+
+_COMPARISONS = {
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.In: "in", ast.NotIn: "not in", ast.Is: "is", ast.IsNot: "is not",
+}  # fmt: skip
+_FOLDS = ("sum", "any", "all")
+_PRINTERS = ("print", "debug", "info", "warning", "warn", "error", "named_scope")
+
+
+def runtime(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load())
+
+
+def call(name: str, *args: Any) -> ast.expr:
+    return ast.Call(runtime(name), [arg if isinstance(arg, ast.AST) else ast.Constant(arg) for arg in args], [])  # type: ignore[misc]
+
+
+def parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def delayed(body: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Lambda(parameters(), body), body) if hasattr(body, "lineno") else ast.Lambda(parameters(), body)
+
+
+def tuple_of(items: Any) -> ast.expr:
+    return ast.Tuple(list(items), ast.Load())
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
+
+
+def _calls(node: ast.AST, *names: str) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in names
+
+
+def _has_plain_arguments(node: Any) -> bool:
+    return not node.keywords and not any(isinstance(arg, ast.Starred) for arg in node.args)
+
+
+class Expressions(ast.NodeTransformer):
+    """Nested functions and classes are left alone. They are rewritten if and when they are called."""
+
+    def __init__(self, filename: str, first_parameter: str | None) -> None:
+        self._filename, self._first_parameter = filename, first_parameter
+        self._in_message = False  # text for people, in which a traced value may show as a placeholder
+        self._in_exception = False
+
+    def site(self, node: Any, dead: tuple = ()) -> ast.expr:
+        return ast.Constant((f"{self._filename}:{node.lineno}", node.col_offset, dead))  # type: ignore[arg-type]
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.pattern):
+            return node
+        return ast.copy_location(super().visit(node), node) if hasattr(node, "lineno") else super().visit(node)
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so its parts need not have one type."""
+        if isinstance(node, ast.BoolOp):
+            return ast.copy_location(self._boolean(node, [self.test(value) for value in node.values]), node)
+        return ast.copy_location(call("truth", self.visit(node)), node)
+
+    def exception(self, node: ast.expr) -> ast.expr:
+        self._in_exception = True
+        try:
+            return self.visit(node)
+        finally:
+            self._in_exception = False
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """The iterable of a `for`, which may be a range with traced bounds."""
+        if not isinstance(node, ast.Call) or not _has_plain_arguments(node):
+            return self.visit(node)
+        if not _calls(node, "range", "enumerate", "zip", "reversed", "count") and getattr(node.func, "attr", "") != "count":
+            return self.visit(node)
+        arguments = map(self._index if _calls(node, "range") else self.iterable, node.args)
+        return ast.copy_location(call("iterable", self.visit(node.func), *arguments), node)
+
+    def _index(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Call) and _calls(node, "int") and len(node.args) == 1 and _has_plain_arguments(node):
+            return ast.copy_location(call("as_index", node.func, self.visit(node.args[0])), node)
+        return self.visit(node)
+
+    def _boolean(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
+        name = "and_" if isinstance(node.op, ast.And) else "or_"
+        result = operands[0]
+        for operand in operands[1:]:
+            result = call(name, self.site(operand if hasattr(operand, "lineno") else node), result, delayed(operand))
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        return self._boolean(node, [self.visit(value) for value in node.values])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return call("not_", self.test(node.operand))
+        if isinstance(node.op, ast.Invert):
+            return ast.UnaryOp(node.op, call("as_number", self.visit(node.operand)))
+        return self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Mod) and isinstance(node.left, ast.Constant) and isinstance(node.left.value, str):
+            return call("format_with", ast.Attribute(node.left, "__mod__", ast.Load()), self._lenient, node.right)
+        if isinstance(node.op, ast.Add) and not isinstance(node.right, ast.Constant):
+            return call("add", node.left, node.right)
+        return node
+
+    @property
+    def _lenient(self) -> bool:
+        return self._in_message or self._in_exception
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        arms = delayed(self.visit(node.body)), delayed(self.visit(node.orelse))
+        return call("choose", self.site(node), self.test(node.test), *arms)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        first = node.ops[0]
+        is_plain = not isinstance(first, ast.In | ast.NotIn | ast.Is | ast.IsNot)
+        if len(node.ops) == 1 and (is_plain or (isinstance(first, ast.Is | ast.IsNot) and _is_none(node.comparators[0]))):
+            return node
+        names = tuple(_COMPARISONS[type(op)] for op in node.ops)
+        return call("compare", self.site(node), names, node.left, *map(delayed, node.comparators))
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        # A walrus in one of our lambdas would bind there, so the variable's cell is set directly.
+        return call("assign", delayed(ast.Name(node.target.id, ast.Load())), self.visit(node.value))
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple):
+            return self.generic_visit(node)
+        return call("item", self.site(node), self.visit(node.value), self._index(node.slice))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        self.generic_visit(node)
+        if self._in_exception:
+            node.value = call("shown", delayed(node.value))
+        elif not self._in_message:
+            node.value = call("concrete", node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        site, func = self.site(node), node.func
+        if _calls(node, "super") and not node.args and self._first_parameter:
+            node.args = [ast.Name(name, ast.Load()) for name in ("__class__", self._first_parameter)]
+            return node
+        if (fold := self._fold(node)) is not None:
+            return fold
+        if isinstance(func, ast.Subscript) and not isinstance(func.slice, ast.Constant | ast.Slice | ast.Tuple):
+            node.func = call("callee_item", site, self.visit(func.value), self._index(func.slice))
+        was_in_message = self._in_message
+        self._in_message |= getattr(func, "id", getattr(func, "attr", "")) in _PRINTERS
+        if node.func is func:
+            node.func = call("callee", site, self.visit(func), self._lenient)
+        node.args = [self.visit(arg) for arg in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        self._in_message = was_in_message
+        return node
+
+    def _fold(self, node: ast.Call) -> ast.expr | None:
+        """`sum`, `any` or `all` of a generator expression, which can be merged item by item."""
+        if not _calls(node, *_FOLDS) or len(node.args) != 1 or node.keywords:
+            return None
+        generator = node.args[0]
+        if not isinstance(generator, ast.GeneratorExp) or len(generator.generators) != 1:
+            return None
+        (clause,) = generator.generators
+        keep = ast.BoolOp(ast.And(), clause.ifs) if len(clause.ifs) > 1 else (clause.ifs or [ast.Constant(True)])[0]
+        pair = tuple_of([delayed(self.test(ast.copy_location(keep, generator))), delayed(self.visit(generator.elt))])
+        each = ast.comprehension(clause.target, ast.Name(f"{RUNTIME}items", ast.Load()), [], 0)
+        pairs = ast.Lambda(parameters(f"{RUNTIME}items"), ast.GeneratorExp(pair, [each]))
+        return call("fold", self.site(node), node.func, self.visit(clause.iter), pairs)

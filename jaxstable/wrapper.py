@@ -1,0 +1,184 @@
+"""The object that `stable_jit`, `cond_dispatch` and `stable_shard_map` return."""
+
+import copy
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+import jax
+import wrapt
+
+from jaxstable import stages
+from jaxstable.cache import functions
+from jaxstable.cache.functions import CacheInfo
+from jaxstable.cache.table import Table, table_of
+from jaxstable.capture import objects
+from jaxstable.capture.guards import Miss
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+S = TypeVar("S")
+
+
+class Wrapped(Protocol[P, R_co]):
+    """A wrapper as a type checker sees it."""
+
+    __name__: str
+    __qualname__: str
+
+    @property
+    def __wrapped__(self) -> Callable[P, R_co]: ...
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    @overload
+    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Wrapped[Concatenate[S, Q], R]", instance: S, owner: type | None = None, /
+    ) -> "Wrapped[Q, R]": ...
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced: ...
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+    def precompile(self, *args: Any, **kwargs: Any) -> None: ...
+    def clear_cache(self) -> None: ...
+    def cache_info(self) -> CacheInfo: ...
+    def explain(self) -> str: ...
+
+
+class Wrapper(wrapt.BaseObjectProxy):
+    """Looks like the function that it wraps, but does not equal it: JAX's caches would confuse the two."""
+
+    __slots__ = ("_self_table",)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # `Table.call`, written out to save a Python call on every hit.
+        entry = self._self_table.recent
+        try:
+            result = entry.guard(self.__wrapped__, args, kwargs, entry.execute)
+        except ValueError as error:
+            return self._self_table.recover(error, entry, self.__wrapped__, args, kwargs)
+        if type(result) is Miss:
+            return self._self_table.call_another(self.__wrapped__, args, kwargs)
+        entry.hits += 1
+        return result
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        method = types.MethodType(self.__wrapped__, instance)
+        return wrap(method, self._self_table.for_method(method))
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or type(other) is not Wrapper:
+            return self is other
+        mine, theirs = self.__wrapped__, other.__wrapped__
+        return type(mine) is types.MethodType and mine == theirs and self._self_table is other._self_table
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__) + 1 if type(self.__wrapped__) is types.MethodType else id(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._self_table.transform.name} of {self.__wrapped__!r}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        fun = copy.deepcopy(self.__wrapped__, memo)
+        return self if fun is self.__wrapped__ else wrap(fun, self._self_table)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        fun = self.__wrapped__
+        name: str = getattr(fun, "__qualname__", "")
+        module = sys.modules.get(getattr(fun, "__module__", None) or "")
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        if type(fun) is types.MethodType and getattr(fun.__self__, fun.__name__, None) == self:
+            return getattr, (fun.__self__, fun.__name__)
+        return wrap_with, (fun, self._self_table.transform)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace for these arguments, like `jax.jit(...).trace`. Captured values are fixed as they are now."""
+        return stages.trace(self._self_table, self.__wrapped__, args, kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Lower for these arguments, like `jax.jit(...).lower`. Captured values are fixed as they are now."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the result, without compiling or running anything."""
+        return stages.eval_shape(self._self_table, self.__wrapped__, args, kwargs)
+
+    def precompile(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compile all that a call with such arguments can need. Arrays may be `jax.ShapeDtypeStruct`s."""
+        stages.precompile(self._self_table, self.__wrapped__, args, kwargs)
+
+    def clear_cache(self) -> None:
+        """Forget the programs and counters of this function, for all its wrappers."""
+        for function in self._self_table.related():
+            function.clear()
+
+    def cache_info(self) -> CacheInfo:
+        """The `hits`, `retraces` and `compiles` of this function, over all its wrappers."""
+        return CacheInfo(*map(sum, zip(*(function.info() for function in self._self_table.related()))))
+
+    def explain(self) -> str:
+        """Why the latest miss of this function happened, and what to change."""
+        related = self._self_table.related()
+        return next((function for function in related if function.reason), related[0]).explain()
+
+
+_set_table = Wrapper._self_table.__set__
+
+
+def wrap(fun: Any, table: Table) -> Any:
+    wrapper = Wrapper(fun)
+    _set_table(wrapper, table)
+    return wrapper
+
+
+def wrap_with(fun: Any, transform: Any) -> Any:
+    return wrap(fun, table_of(fun, transform))
+
+
+class Shortcut(dict[Any, tuple[Table, Any]]):
+    """Finds the table of a plain function or method by the id of its code, for one transform."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        functions.shortcuts.append(self)
+
+    def table(self, fun: Any) -> Table:
+        if type(fun) is types.FunctionType:
+            code, key = fun.__code__, id(fun.__code__)
+        elif type(fun) is types.MethodType and type(fun.__func__) is types.FunctionType:
+            code, key = fun.__func__, (id(fun.__func__), id(type(fun.__self__)))  # type: ignore[assignment]
+        else:
+            return table_of(fun, self.transform)
+        found = self.get(key)
+        if found is not None:
+            return found[0]
+        table = table_of(fun, self.transform)
+        is_own_code = type(fun) is types.FunctionType and functions.identify(fun)[0] is code
+        if is_own_code or (type(fun) is types.MethodType and "<locals>" not in type(fun.__self__).__qualname__):
+            if len(self) > 4096:
+                self.clear()
+            self[key] = table, code  # holding the code keeps its id from being reused
+        return table
+
+
+def _options(wrapper: Wrapper) -> Any:
+    transform = wrapper._self_table.transform
+    return type(transform), transform.key
+
+
+objects.WRAPPERS[Wrapper] = objects.Wrapper(
+    ((objects.ATTR, "__wrapped__"),), lambda original, fun: wrap(fun, original._self_table)
+)
+objects.OPTIONS[Wrapper] = _options
