@@ -16,7 +16,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m jaxstable",
         usage="%(prog)s [--json FILE] (script.py | -m module) [ARGS ...]",
-        description="Run a Python program unchanged, then print to stderr where JAX compiled, why, and what would help.",
+        description="Run a Python program unchanged, then print to stderr where JAX compiled and what would help.",
         allow_abbrev=False,
     )
     parser.add_argument("--json", metavar="FILE", help="also save the report as JSON")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -87,13 +88,12 @@ def name_inputs(traced: Any, source: str, names: Iterable[str]) -> None:
 
 
 def jit_options(jitted: Any) -> tuple:
-    info = jitted._jit_info
-    return tuple(getattr(info, name) for name in _jit_option_names(type(info)))
+    return _get_jit_options(jitted._jit_info)
 
 
-@functools.cache
-def _jit_option_names(info_type: Any) -> tuple[str, ...]:
-    return tuple(name for name in info_type._fields if not name.startswith("fun_"))
+_get_jit_options = operator.itemgetter(
+    *(n for n, name in enumerate(pjit.PjitInfo._fields) if not name.startswith("fun_"))
+)
 
 
 def jit_target(jitted: Any) -> Any:

@@ -67,7 +67,9 @@ def cond_dispatch(
     """
     if fun is None:
         check_options(mode, max_paths, max_iterations)
-        return functools.partial(cond_dispatch, mode=mode, max_iterations=max_iterations, max_paths=max_paths, **options)
+        return functools.partial(
+            cond_dispatch, mode=mode, max_iterations=max_iterations, max_paths=max_paths, **options
+        )
     require_callable(fun, "cond_dispatch")
     if mode == "auto" and max_iterations is None and max_paths == 64 and not options:
         return wrap(fun, _without_options.table(fun))

@@ -24,6 +24,7 @@ class _Split:
     """A pytree whose arrays go through a `lax` function while its other leaves go around it."""
 
     def __init__(self, tree: Any, keep_scalars: bool = False) -> None:
+        self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(tree)
         self._static = [
             not values.is_jax_value(leaf) or (keep_scalars and values.is_python_scalar(leaf)) for leaf in self._leaves
@@ -38,7 +39,9 @@ class _Split:
         if self._is_whole:
             return dynamic
         rest = iter(dynamic)
-        return self._tree.unflatten([leaf if static else next(rest) for leaf, static in zip(self._leaves, self._static)])
+        return self._tree.unflatten(
+            [leaf if static else next(rest) for leaf, static in zip(self._leaves, self._static)]
+        )
 
     def same_statics(self, tree: Any, what: str) -> Any:
         """The dynamic part of a tree that must agree with this one in everything else."""
@@ -46,7 +49,9 @@ class _Split:
             return tree
         paths, structure = jax.tree.flatten_with_path(tree)
         if structure != self._tree:
-            raise TypeError(f"{origins.user_site()}: {what} must have one structure, but {structure} is not {self._tree}.")
+            raise TypeError(
+                f"{origins.user_site()}: {what} must have one structure, but {structure} is not {self._tree}."
+            )
         for (path, leaf), own, static in zip(paths, self._leaves, self._static):
             if static and leaf is not own and (not values.is_constant(own) or values.differs(leaf, own)):
                 raise TypeError(
@@ -82,7 +87,7 @@ def _scan(f: Callable, init: Any, xs: Any, length: Any, reverse: bool, unroll: A
     # By now a Python scalar is one whose value is needed; the others have become tracers.
     carry, inputs, outputs = _Split(init, keep_scalars=True), _Split(xs, keep_scalars=True), []
 
-    def step(state: Any, x: Any) -> tuple[Any, Any]:
+    def step(state: Any, x: Any) -> Any:
         result = f(carry.join(state), inputs.join(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             return result  # for lax.scan to refuse
@@ -110,7 +115,7 @@ def _fori_loop(body: Callable, init: Any, traced_bounds: Any, fixed_bounds: Any,
     def step(i: Any, state: Any) -> Any:
         return carry.same_statics(body(i, carry.join(state)), _CARRY)
 
-    return carry.join(lax.fori_loop(*(fixed_bounds or traced_bounds), step, carry.dynamic, unroll=unroll))
+    return carry.join(_plain_fori_loop(step, carry.dynamic, traced_bounds, fixed_bounds, unroll))
 
 
 def _choose(choose: Callable, branches: Sequence[Callable], operands: tuple) -> Any:
@@ -148,11 +153,14 @@ def _map(f: Callable, xs: Any, batch_size: int | None) -> Any:
 
 
 def _plain_fori_loop(body: Callable, init: Any, traced_bounds: Any, fixed_bounds: Any, unroll: Any) -> Any:
-    return lax.fori_loop(*(fixed_bounds or traced_bounds), body, init, unroll=unroll)
+    lower, upper = fixed_bounds or traced_bounds
+    return lax.fori_loop(lower, upper, body, init, unroll=unroll)
 
 
 _SCAN = Shortcut(_Lax("stable_scan", _scan, lax.scan, "init xs length reverse unroll", static=3))
-_WHILE = Shortcut(_Lax("stable_while_loop", _while_loop, lambda fs, init: lax.while_loop(*fs, init), "init_val", 0, 2))
+_WHILE = Shortcut(
+    _Lax("stable_while_loop", _while_loop, lambda fs, init: lax.while_loop(fs[0], fs[1], init), "init_val", 0, 2)
+)
 _FORI = Shortcut(_Lax("stable_fori_loop", _fori_loop, _plain_fori_loop, "init_val bounds bounds unroll", static=2))
 _COND = Shortcut(_Lax("stable_cond", _cond, lambda fs, pred, xs: lax.cond(pred, *fs, *xs), "pred operands", 0, 2))
 _MAP = Shortcut(_Lax("stable_map", _map, lambda f, xs, size: lax.map(f, xs, batch_size=size), "xs batch_size", 1))
@@ -192,7 +200,12 @@ def stable_while_loop(cond_fun: Callable[[Carry], Any], body_fun: Callable[[Carr
 
 
 def stable_fori_loop(
-    lower: Any, upper: Any, body_fun: Callable[[Any, Carry], Carry], init_val: Carry, *, unroll: int | bool | None = None
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, Carry], Carry],
+    init_val: Carry,
+    *,
+    unroll: int | bool | None = None,
 ) -> Carry:
     """`jax.lax.fori_loop` that compiles once, however often `body_fun` is made again.
 
@@ -200,6 +213,7 @@ def stable_fori_loop(
     new bounds cost no compile unless `unroll` is given.
     """
     bounds = (lower, upper)
+    args: tuple
     if values.is_tracer(lower) or values.is_tracer(upper) or (unroll is None and compat.is_top_level()):
         args = (init_val, bounds, None, unroll)
     else:
@@ -234,7 +248,9 @@ def stable_switch(index: Any, branches: Sequence[Callable], *operands: Any, oper
     if count not in _switches:
         _switches[count] = Shortcut(_Lax("stable_switch", _switch, _plain_switch, "index operands branches", 1, count))
         _switches[count].transform.key = ("stable_switch", count)
-    return _switches[count].table(branches[0]).call(branches, (index, _operands(operands, operand), count), _NO_KEYWORDS)
+    return (
+        _switches[count].table(branches[0]).call(branches, (index, _operands(operands, operand), count), _NO_KEYWORDS)
+    )
 
 
 def stable_map(f: Callable, xs: Any, *, batch_size: int | None = None) -> Any:

@@ -1,6 +1,5 @@
 """`stable_shard_map`."""
 
-
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, overload
 
@@ -66,9 +65,13 @@ def _replicated(array: Any) -> Any:
 
 
 @overload
-def stable_shard_map(f: Callable[P, R], /, mesh: Any = ..., in_specs: Any = ..., out_specs: Any = ..., *args: Any, **options: Any) -> Wrapped[P, R]: ...
+def stable_shard_map(
+    f: Callable[P, R], /, mesh: Any = ..., in_specs: Any = ..., out_specs: Any = ..., *args: Any, **options: Any
+) -> Wrapped[P, R]: ...
 @overload
-def stable_shard_map(f: None = None, /, mesh: Any = ..., in_specs: Any = ..., out_specs: Any = ..., **options: Any) -> Callable[[Callable[P, R]], Wrapped[P, R]]: ...
+def stable_shard_map(
+    f: None = None, /, mesh: Any = ..., in_specs: Any = ..., out_specs: Any = ..., **options: Any
+) -> Callable[[Callable[P, R]], Wrapped[P, R]]: ...
 def stable_shard_map(  # type: ignore[misc]
     f: Any = None,
     /,
@@ -101,7 +104,9 @@ def stable_shard_map(  # type: ignore[misc]
     for name, specs in (("in_specs", in_specs), ("out_specs", out_specs)):
         for spec in jax.tree.leaves(specs):
             if not isinstance(spec, PartitionSpec) and (name, spec) != ("in_specs", compat.Infer):
-                raise TypeError(f"{origins.user_site()}: {name} must be a pytree of PartitionSpecs, but holds {spec!r}.")
+                raise TypeError(
+                    f"{origins.user_site()}: {name} must be a pytree of PartitionSpecs, but holds {spec!r}."
+                )
     check = check_vma if check_vma is not None else check_rep is None or check_rep
     options = {"mesh": mesh, "axis_names": frozenset(axis_names), "check_vma": check}
     transform = ShardMap(in_specs, out_specs, options, mode, max_paths, max_iterations)

@@ -54,9 +54,14 @@ def trace(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             "Use `precompile` to compile it ahead of time."
         )
     constant = found[0].constant_leaves if found else set()
-    declared = [key for key in (*range(len(args)), *kwargs) if key in transform.static or key in _from_end(transform.static, args)]
+    declared = [
+        key
+        for key in (*range(len(args)), *kwargs)
+        if key in transform.static or key in _from_end(transform.static, args)
+    ]
     dynamic_args = tuple(arg for n, arg in enumerate(args) if n not in declared)
     dynamic = dynamic_args, {key: value for key, value in kwargs.items() if key not in declared}
+    tree: Any
     leaves, tree = jax.tree.flatten(dynamic)
     is_static = [not _is_traceable(leaf) or n in constant for n, leaf in enumerate(leaves)]
 

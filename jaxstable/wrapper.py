@@ -15,7 +15,6 @@ from jaxstable.cache import functions
 from jaxstable.cache.functions import CacheInfo
 from jaxstable.cache.table import Table, table_of
 from jaxstable.capture import objects
-from jaxstable.capture.guards import Miss
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -51,19 +50,8 @@ class Wrapped(Protocol[P, R_co]):
 class Wrapper(wrapt.BaseObjectProxy):
     """Looks like the function that it wraps, but does not equal it: JAX's caches would confuse the two."""
 
-    __slots__ = ("_self_table",)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # `Table.call`, written out to save a Python call on every hit.
-        entry = self._self_table.recent
-        try:
-            result = entry.guard(self.__wrapped__, args, kwargs, entry.execute)
-        except ValueError as error:
-            return self._self_table.recover(error, entry, self.__wrapped__, args, kwargs)
-        if type(result) is Miss:
-            return self._self_table.call_another(self.__wrapped__, args, kwargs)
-        entry.hits += 1
-        return result
+    # With `__call__` in a slot, a call reads no attribute through the proxy, each of which costs 0.1 µs.
+    __slots__ = ("__call__", "_self_table")
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
@@ -134,12 +122,13 @@ class Wrapper(wrapt.BaseObjectProxy):
         return next((function for function in related if function.reason), related[0]).explain()
 
 
-_set_table = Wrapper._self_table.__set__
+_set_table, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_table", "__call__"))
 
 
 def wrap(fun: Any, table: Table) -> Any:
     wrapper = Wrapper(fun)
     _set_table(wrapper, table)
+    _set_call(wrapper, types.MethodType(table.direct, fun))
     return wrapper
 
 

@@ -65,7 +65,9 @@ class Attempt:
         self.stand_in_ids = set(map(id, stand_ins.values()))
         log = Journal(request.snapshot, rebuild.copies)
         try:
-            staged = transform.stage(fun, args, kwargs, [tracers[node] for node in self.arguments if node.kind is Kind.SCALAR])
+            staged = transform.stage(
+                fun, args, kwargs, [tracers[node] for node in self.arguments if node.kind is Kind.SCALAR]
+            )
         finally:
             updates = self._sort_changes(log.changes(), stand_ins)
         describer = results.Describer(request.snapshot, rebuild.copies, f"out_{transform.places_name}")
@@ -102,7 +104,9 @@ class Attempt:
     def _own_place(self, place: Any) -> Any:
         return jax.sharding.PartitionSpec() if place is None and self.request.transform.is_mapped else place
 
-    def _describe_updates(self, describer: results.Describer, changes: list[Change], copies: Mapping[Node, Any]) -> None:
+    def _describe_updates(
+        self, describer: results.Describer, changes: list[Change], copies: Mapping[Node, Any]
+    ) -> None:
         request, value_step = self.request, (SLOT, flax_rules.VARIABLE_VALUE)
 
         def place_of(node: Node) -> Any:

@@ -27,7 +27,9 @@ def signature_of(traced: Tracing) -> Signature:
         out_shardings = tuple(attempt.out_places)
     donated = tuple(n for n, node in enumerate(attempt.arguments) if node in request.donated)
     options = tuple(transform.jit_options.items())
-    return Signature(len(attempt.arguments), in_shardings, out_shardings, donated, attempt.out_tree, options)
+    return Signature(
+        len(attempt.arguments), in_shardings, out_shardings, donated, attempt.out_tree, options, compat.trace_context()
+    )
 
 
 def _constant_arrays(traced: Tracing) -> list[Node]:
@@ -97,6 +99,9 @@ class Entry:
         self.stored_bytes = 0
         self.expected: tuple[set[int], Hashable] | None = None
 
+    def leave_context_to_program(self, enabled: bool) -> None:
+        self.guard.__globals__["checks_context"] = self.execute if enabled and self.is_plain else None
+
     def attach(self, traced: Tracing, program: Program) -> None:
         attempt, transform = traced.attempt, traced.request.transform
         self.program, self.policy, self.is_plain = program, attempt.policy, attempt.is_plain
@@ -111,7 +116,9 @@ class Entry:
         policy, updates, plain_call = attempt.policy, attempt.updates, transform.call
         changed = set(attempt.updated)
         updated = [n for n, node in enumerate(attempt.references) if node in changed]
-        can_rerun = not (program.jaxpr.effects or program.signature.donated or transform.is_mapped or attempt.has_writes)
+        can_rerun = not (
+            program.jaxpr.effects or program.signature.donated or transform.is_mapped or attempt.has_writes
+        )
 
         def execute(fun: Any, args: tuple, kwargs: dict[str, Any], references: tuple, *operands: Any) -> Any:
             if policy is not None and policy.runs_eagerly(operands):

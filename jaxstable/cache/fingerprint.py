@@ -59,7 +59,7 @@ def literal_bytes(literal: Any) -> bytes:
     return np.asarray(literal.val, literal.aval.dtype).tobytes()
 
 
-def digest(array: Any) -> Hashable:
+def digest(array: Any) -> Any:
     if values.is_tracer(array) or type(array) is jax.Ref:
         return _Same(array)
     if type(array) is compat.KeyArray:
@@ -109,24 +109,25 @@ class _Reader:
         key.append(tuple(map(self._atom, jaxpr.outvars)))
         self.fingerprint.key = tuple(key)
 
-    def _slot(self, slot: Slot) -> Hashable:
+    def _slot(self, slot: Slot) -> Any:
         identity = ("input", slot.source) if type(slot.source) is int else id(slot.source)
         if identity not in self._slot_numbers:
             self._slot_numbers[identity] = len(self.fingerprint.slots)
             self.fingerprint.slots.append(slot)
         return "slot", self._slot_numbers[identity], slot.aval
 
-    def _atom(self, atom: Any) -> Hashable:
+    def _atom(self, atom: Any) -> Any:
         if not isinstance(atom, jex.Literal):
             return self._slot(self._unread[atom]) if atom in self._unread else self._numbers[atom]
-        if atom.aval.dtype == jax.dtypes.float0:
+        aval: Any = atom.aval
+        if aval.dtype == jax.dtypes.float0:
             return "zero", atom.aval
-        if atom.aval.shape or values.is_array(atom.val):
+        if aval.shape or values.is_array(atom.val):
             return self._slot(Slot(atom, atom.val, atom.aval))
         self.fingerprint.literals.append(atom)
         return atom.aval
 
-    def _params(self, eqn: Any) -> Hashable:
+    def _params(self, eqn: Any) -> Any:
         name, found, key = eqn.primitive.name, self.fingerprint, []
         is_open = jaxprs.can_enter(eqn) or (self._ignore_rules and has_users_rule(eqn))
         for param, value in sorted(eqn.params.items()):
@@ -140,7 +141,7 @@ class _Reader:
                 key.append((param, self._value(value, is_open)))
         return tuple(key)
 
-    def _value(self, value: Any, is_open: bool) -> Hashable:
+    def _value(self, value: Any, is_open: bool) -> Any:
         cls = type(value)
         if value is None or cls in (int, bool, str):
             return cls, value
@@ -154,7 +155,9 @@ class _Reader:
             return cls, repr(value)
         if isinstance(value, np.ndarray | np.generic):
             return value.dtype, value.shape, value.tobytes()
-        if callable(value) and not isinstance(value, type) and not origins.is_library_export(value):
+        if callable(value) and not (
+            values.is_constant(value) or isinstance(value, type) or origins.is_library_export(value)
+        ):
             return object()  # it may run at lowering, and read whatever its closure holds then
         try:
             hash(value)
@@ -162,7 +165,7 @@ class _Reader:
             return _Same(value)
         return cls, value
 
-    def _jaxpr(self, inner: Fingerprint, is_open: bool) -> Hashable:
+    def _jaxpr(self, inner: Fingerprint, is_open: bool) -> Any:
         found = self.fingerprint
         found.callbacks += inner.callbacks
         found.rules += inner.rules

@@ -74,7 +74,7 @@ class Function:
         self.name = code.co_name if code else getattr(owner, "__name__", "function")
         self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
         self.source = f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
-        self.tables: dict[Hashable, Any] = {}
+        self.tables: dict[Any, Any] = {}
         self.programs = Programs()
         self._reset()
 

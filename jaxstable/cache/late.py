@@ -110,7 +110,9 @@ def _part_pairs(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
     if list(first) != list(second):
         return None
     keywords = objects.PARTIAL_STEPS[2]
-    return [(_items(x), _items(y)) if step == keywords else (x, y) for (step, x), y in zip(first.items(), second.values())]
+    return [
+        (_items(x), _items(y)) if step == keywords else (x, y) for (step, x), y in zip(first.items(), second.values())
+    ]
 
 
 def _items(table: dict | None) -> tuple:

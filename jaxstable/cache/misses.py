@@ -125,7 +125,10 @@ def _describe(old: Fact, new: Fact, topic: str) -> str:
     before, after = old.text, new.text
     if before == after and new.topic == old.topic == "array":
         if topic == "sharding":
-            before, after = (f"sharding {f.detail[0].sharding.spec} on mesh {dict(f.detail[0].sharding.mesh.shape)}" for f in (old, new))
+            before, after = (
+                f"sharding {f.detail[0].sharding.spec} on mesh {dict(f.detail[0].sharding.mesh.shape)}"
+                for f in (old, new)
+            )
         else:
             before, after = (fact.detail[1] or repr(fact.detail[0]) for fact in (old, new))
     return f"{new.label}: {before} -> {after}" if before != after else f"{new.label}: another {after}"
@@ -167,7 +170,9 @@ class Reason(NamedTuple):
             reused = "" if self.compiled else ", and its program reused"
             lines.append(f"{self.name} was {verb} again{reused}: {difference(self.facts, self.earlier)}")
         if self.was_evicted:
-            lines.append("Some of its entries have been evicted; see JAXSTABLE_MAX_PER_FUNCTION and JAXSTABLE_MAX_TOTAL.")
+            lines.append(
+                "Some of its entries have been evicted; see JAXSTABLE_MAX_PER_FUNCTION and JAXSTABLE_MAX_TOTAL."
+            )
         if self.obstacle:
             lines.append(
                 f"{self.name} is traced on every call (rung 2), because {self.obstacle}.\n"

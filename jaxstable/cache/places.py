@@ -1,6 +1,6 @@
 """Spreads a pytree prefix of shardings or partition specs over the arrays of a call."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ def is_leaf(prefix: Any) -> bool:
     return prefix is None or not compat.is_tree_node(type(prefix))
 
 
-def key_of(prefix: Any) -> Hashable:
+def key_of(prefix: Any) -> Any:
     """Identifies a prefix without its metadata, which may hold closures and has no effect on placement."""
     if is_leaf(prefix):
         return prefix
@@ -35,7 +35,9 @@ def split(prefix: Any, value: Any, count: int, option: str) -> list[Any]:
 
 def _mismatch(prefix: Any, value: Any, option: str) -> ValueError:
     found, given = (jax.tree.structure(tree, is_leaf=lambda x: x is None) for tree in (value, prefix))
-    return ValueError(f"{option} must be a tree prefix of the value that it describes, but {given} is not one of {found}.")
+    return ValueError(
+        f"{option} must be a tree prefix of the value that it describes, but {given} is not one of {found}."
+    )
 
 
 def of_leaves(prefix: Any, value: Any, option: str) -> Iterator[tuple[Any, Any]]:

@@ -23,6 +23,11 @@ class Signature(NamedTuple):
     donated: tuple[int, ...]
     out_tree: Any
     options: tuple[tuple[str, Any], ...]
+    context: tuple
+
+
+class ContextChanged(ValueError):
+    """JAX's C++ dispatch compares trace contexts anyway, so a program leaves that check to it."""
 
 
 class _Substitute(jaxprs.Interpreter):
@@ -81,7 +86,12 @@ class Program:
 
         evaluate: list[Callable] = [evaluate_original]
 
+        contexts: list[tuple] = []
+
         def program(*inputs: Any) -> Any:
+            if contexts and contexts[0] != compat.trace_context():
+                raise ContextChanged
+            contexts[:] = [compat.trace_context()]
             return jax.tree.unflatten(signature.out_tree, evaluate[0](*inputs))
 
         program.__name__ = program.__qualname__ = self._name
@@ -125,7 +135,9 @@ def _choose_holes(found: Fingerprint, literals: list[bytes], earlier: list[Progr
     for n, (literal, value) in enumerate(zip(found.literals, literals)):
         history = tuple((program.literals[n], program.holes[n]) for program in earlier)
         varied = any(old != value or hole is not None for old, hole in history)
-        if id(literal) not in by_object and (varied or (all_floats and jnp.issubdtype(literal.aval.dtype, jnp.inexact))):
+        if id(literal) not in by_object and (
+            varied or (all_floats and jnp.issubdtype(literal.aval.dtype, jnp.inexact))
+        ):
             by_object[id(literal)] = groups.setdefault((literal.aval.dtype, value, history), len(groups))
     return [by_object.get(id(literal)) for literal in found.literals]
 

@@ -95,7 +95,8 @@ class Describer:
         elif values.is_tracer(value):
             self._recipes[key] = self.output(value, self._place_of(value))
         elif type(value) is np.ndarray and self._copies_containers:
-            return lambda _, saved=value.copy(): saved.copy()  # type: ignore[misc]
+            saved = value.copy()
+            return lambda _: saved.copy()
         elif not self._must_be_remade(value):
             self.constants.append(value)
             return lambda _: value
@@ -149,6 +150,9 @@ class Describer:
     def variable_update(self, node: Node, value: Any, place: Any) -> Callable[[Call], None]:
         position, recipe = self._reference(node), self.result(value, place)
         assign = objects.class_attribute(type(node.value), flax_rules.VARIABLE_VALUE).__set__
+        if is_plain(value):  # the usual case, once for each parameter of a model
+            output = len(self.outputs) - 1
+            return lambda call: assign(call.references[position], call.outputs[output])
         return lambda call: assign(call.references[position], recipe(call))
 
 

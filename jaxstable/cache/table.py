@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstable import compat, fresh, origins, settings
 from jaxstable.cache import entry as entries
-from jaxstable.cache import functions, misses, programs
+from jaxstable.cache import functions, misses, placement, programs
 from jaxstable.cache.attempt import Request
 from jaxstable.cache.entry import Entry
 from jaxstable.cache.hoisting import Lessons
@@ -46,9 +46,26 @@ def _hint(miss: Miss) -> Hashable:
 class Table:
     def __init__(self, function: functions.Function, transform: Transform) -> None:
         self.function, self.transform = function, transform
-        self._names: dict[Hashable, Sequence[str]] = {}
+        self._names: dict[Any, Sequence[str]] = {}
         self._bound: dict[Hashable, Table] = {}
+        self._has_one_context = True
         self.reset()
+
+        def direct(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # `call`, written out to save a Python call on every hit.
+            entry = self.recent
+            try:
+                result = entry.guard(fun, args, kwargs, entry.execute)
+            except ValueError as error:
+                failure = error
+            else:
+                if type(result) is Miss:
+                    return self.call_another(fun, args, kwargs)
+                entry.hits += 1
+                return result
+            return self._recover(failure, entry, fun, args, kwargs)
+
+        self.direct = direct
 
     def reset(self) -> None:
         self.recent = _EMPTY
@@ -64,6 +81,16 @@ class Table:
         return self._bound[key]
 
     def add(self, entry: Entry) -> None:
+        # Noticing another context costs the program an exception, so it is left to it only while there is one.
+        if not self.entries or (
+            self._has_one_context and entry.program.signature.context == self.entries[0].program.signature.context
+        ):
+            self._has_one_context = True
+            entry.leave_context_to_program(True)
+        elif self._has_one_context:
+            self._has_one_context = False
+            for each in self.entries:
+                each.leave_context_to_program(False)
         self.entries += (entry,)
         if entry.expected is None:
             self.recent = entry
@@ -79,11 +106,13 @@ class Table:
         try:
             result = entry.guard(fun, args, kwargs, entry.execute)
         except ValueError as error:
-            return self.recover(error, entry, fun, args, kwargs)
-        if type(result) is Miss:
-            return self.call_another(fun, args, kwargs)
-        entry.hits += 1
-        return result
+            failure = error
+        else:
+            if type(result) is Miss:
+                return self.call_another(fun, args, kwargs)
+            entry.hits += 1
+            return result
+        return self._recover(failure, entry, fun, args, kwargs)
 
     def call_another(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not fresh.is_active():
@@ -100,10 +129,15 @@ class Table:
             with programs.same_on_every_process():
                 return entry.execute(*operands)
         except ValueError as error:
-            return _run_with_host_copies(error, entry, operands)
+            return placement.run_with_host_copies(error, entry, operands)
 
-    def recover(self, error: ValueError, entry: Entry, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        return _run_with_host_copies(error, entry, _is_placement_error(error) and entry.guard(fun, args, kwargs, _collect))
+    def _recover(self, error: ValueError, entry: Entry, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if type(error) is programs.ContextChanged:
+            error.__traceback__ = error.__cause__ = None  # its frames hold the arguments, in a cycle
+            return self.call_another(fun, args, kwargs)
+        return placement.run_with_host_copies(
+            error, entry, placement.is_placement_error(error) and entry.guard(fun, args, kwargs, _collect)
+        )
 
     def prepare(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Entry, Sequence[Any]] | None:
         """The entry for this call and the operands of its `execute`, or None if the call must run inline."""
@@ -237,30 +271,6 @@ def table_of(fun: Any, transform: Transform) -> Table:
                 function.tables = {each: kept for each, kept in function.tables.items() if kept.entries}
             table = function.tables.setdefault(key, Table(function, transform))
     return table
-
-
-def _is_placement_error(error: ValueError) -> bool:
-    return "incompatible devices" in str(error) or "does not match the sharding" in str(error)
-
-
-def _run_with_host_copies(error: ValueError, entry: Entry, operands: Any) -> Any:
-    """`jax.jit` embeds a captured array wherever it lies. As an operand it must share the arguments' devices."""
-    if not _is_placement_error(error) or not isinstance(operands, tuple | list):
-        raise error
-    start = entry.program.signature.arguments + (0 if entry.is_plain else entries.HEADER)
-    if not any(map(_is_movable, operands[start:])):
-        raise error
-    return entry.execute(*operands[:start], *(_host_copy(x) if _is_movable(x) else x for x in operands[start:]))
-
-
-def _is_movable(array: Any) -> bool:
-    return type(array) in (compat.ArrayImpl, compat.KeyArray) and array.committed and array.is_fully_addressable
-
-
-def _host_copy(array: Any) -> Any:
-    if type(array) is compat.KeyArray:
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(array)), impl=jax.random.key_impl(array))
-    return np.asarray(array)
 
 
 def running_call() -> tuple[Entry, types.FrameType] | None:

@@ -109,9 +109,7 @@ class _Increment(NamedTuple):
 
 
 _NULL = object()
-_IGNORED = frozenset(
-    {"NOP", "RESUME", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN"}
-)
+_IGNORED = frozenset({"NOP", "RESUME", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN"})
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**", "@", "&", "|", "^"})
 # How many values these consume. Each pushes one, and leaves the rest of the stack alone.
 _CONSUMES = {"UNARY_NEGATIVE": 1, "UNARY_INVERT": 1, "UNARY_NOT": 1, "TO_BOOL": 1, "BINARY_SLICE": 3}

@@ -1,10 +1,12 @@
 """What the walk must know about Flax. Flax is looked up in `sys.modules`, never imported."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 LINEN_BOOKKEEPING = ("_id", "_state")
 _NNX_BOOKKEEPING = ("_trace_state", "_pytree__state")
+FLAGS = frozenset({"compact", "nowrap", "method_handler_wrapped", "hijax", "ref", "eager_sharding"})
 VARIABLE_VALUE = "_raw_value"
 _LINEN_CLASS_BOOKKEEPING = ("parent", "name", "scope", "_state", "_parent_ref", "_compact_name_scope_methods")
 
@@ -73,6 +75,15 @@ def running_modules() -> list[Any]:
     """The linen modules whose methods are running. A new submodule attaches itself to the last."""
     linen = sys.modules.get("flax.linen.module")
     return [] if linen is None else [module for module in linen._context.module_stack if module is not None]
+
+
+def ambient_test(constant: Callable[[Any], str]) -> str:
+    """Source text for `ambient() is not None`, at a third of the cost once linen has been imported."""
+    linen, spmd = sys.modules.get("flax.linen.module"), sys.modules.get("flax.core.spmd")
+    if linen is None or spmd is None:
+        return f"{constant(ambient)}() is not None"
+    interceptors, context, rules = map(constant, (linen._global_interceptor_stack, linen._context, spmd._axis_rules))
+    return f"{interceptors}._storage or {context}.module_stack[-1] is not None or {rules}.rules"
 
 
 def ambient() -> Any:

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxstable import compat
+from jaxstable import compat, origins
 from jaxstable.capture import arguments, flax_rules, objects, values
 from jaxstable.capture.graph import BRANCH, METADATA, Kind, Node, Snapshot
 from jaxstable.capture.objects import ATTR, CLOSURE, ITEM, READ, SLOT
 from jaxstable.capture.values import MISSING
-from jaxstable.capture.walk import KEYS
+from jaxstable.capture.walk import DICT, KEYS
 
 # Attributes that the walk itself follows. Written out, they are read three times faster than by getattr.
 _OWN_ATTRIBUTES = frozenset(
@@ -29,6 +29,7 @@ _OWN_ATTRIBUTES = frozenset(
     "func args keywords _raw_value _var_metadata".split()
 )
 _SMALL_ARRAY_BYTES = 256
+_READ_ONCE = (Kind.CONSTANT, Kind.IDENTITY, Kind.ALIAS, Kind.CELL)
 
 
 class Miss:
@@ -66,6 +67,11 @@ def _contents_differ(array: Any, aval: Any, contents: bytes | None) -> bool:
     return contents is None or _array_differs(array, aval) or _small_bytes(array) != contents
 
 
+def _holds_only_flags(table: dict) -> bool:
+    """Flax marks functions and Variables with tables of bools, which only it reads, and only for their truth."""
+    return table.keys() <= flax_rules.FLAGS and all(type(item) is bool for item in table.values())
+
+
 def _flat_differs(found: Any, keys: tuple | None, items: tuple) -> bool:
     if keys is not None:
         if _flat_differs(found.keys(), None, keys):
@@ -77,6 +83,7 @@ def _flat_differs(found: Any, keys: tuple | None, items: tuple) -> bool:
 
 
 _HELPERS = {
+    "checks_context": None,
     "Miss": Miss,
     "MISSING": MISSING,
     "ArrayImpl": compat.ArrayImpl,
@@ -118,17 +125,24 @@ class GuardWriter:
         self._constants: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._loaded: set[Node] = set()
-        self._check("(context := trace_context()) != " + self.constant(compat.trace_context()), "context")
+        self._fields: dict[Node, str] = {}
+        self._skipped: set[Node] = set()
+        self._inlined: dict[Node, str] = {}
+        self._settled: set[Node] = set()  # known to be the very objects that were traced
+        # `checks_context` may be set to a `then` that refuses other trace contexts by itself.
+        context = self.constant(compat.trace_context())
+        self._check(f"then is not checks_context and (context := trace_context()) != {context}", "context")
         self._check(f"prng_impl.value != {self.constant(compat.default_prng_impl.value)}", "prng_impl.value")
         if requirements.top_level_only:
             self._check("not is_top_level()", "None")
         if snapshot.may_use_flax and "flax_settings" not in snapshot.roots:
-            self._check("ambient() is not None", "None")
+            self._check(flax_rules.ambient_test(self.constant), "None")
         for cell, held in requirements.witnesses:
             self._check(f"{self.constant(cell)}.cell_contents is not {self.constant(held)}", "None")
         for node in snapshot.nodes:
-            self._load(node)
-            self._guard(node)
+            if node not in self._skipped:
+                self._load(node)
+                self._guard(node)
         self._check_distinct()
 
     def finish(self, operands: Sequence[str]) -> Callable:
@@ -152,7 +166,9 @@ class GuardWriter:
     def variable(self, node: Node) -> str:
         if node.kind is Kind.TRUSTED:
             return self._identity(node.value)
-        return node.step[1] if node.parent is None else f"v{node.index}"
+        if node in self._settled:
+            return self.constant(node.value)
+        return node.step[1] if node.parent is None else self._inlined.get(node, f"v{node.index}")
 
     def _identity(self, value: Any) -> str:
         """An expression for this very object, which keeps a short-lived class or function no longer alive."""
@@ -169,15 +185,18 @@ class GuardWriter:
             self._lines.append("flax_settings = ambient()")
         if parent is None or node in self._loaded:
             return
+        if parent in self._settled and node.kind in (Kind.CELL, Kind.NAMESPACE):
+            self._settled.add(node)  # a function cannot be given other cells or globals
+            return
         owner, is_absent = self.variable(parent), node.value is MISSING
         if how == SLOT and parent.kind is Kind.TRUSTED:
             expression = f"members{parent.index}[{self.constant(key)}]"
+        elif how == ATTR and parent in self._fields:
+            expression = f"{self._fields[parent]}[{self.constant(key)}]"
         elif how == READ:
             expression = f"{self.constant(key)}({owner})"
         elif how == CLOSURE:
             expression = f"{owner}.__closure__[{key}]"
-        elif is_absent and how == ITEM and type(parent.value) is dict:
-            expression = f"{owner}.get({self.constant(key)}, MISSING)"
         elif is_absent:
             expression = f"read({owner}, {self.constant(node.step)})"
         elif how == ITEM:
@@ -186,13 +205,32 @@ class GuardWriter:
             expression = f"{owner}.{next(own for own in _OWN_ATTRIBUTES if own == key)}"
         else:
             expression = f"getattr({owner}, {self.constant(key)})"
-        self._lines.append(f"{name} = {expression}")
+        if node.kind is Kind.FUNCTION and self._is_method_of_lasting_class(node):
+            self._check(f"{expression} is not {self.constant(node.value)}", "None")
+            self._settled.add(node)
+        elif node.kind in _READ_ONCE and node not in self._by_type:
+            self._inlined[node] = expression
+        else:
+            self._lines.append(f"{name} = {expression}")
+
+    def _is_method_of_lasting_class(self, node: Node) -> bool:
+        """Such a function is not made again, and is cheaper to check as itself than by its content."""
+        parent = node.parent
+        assert parent is not None
+        if parent.kind is Kind.CELL:  # behind a library's decorator
+            return parent in self._settled and origins.is_library_function(parent.parent.value)  # type: ignore[union-attr]
+        return parent.kind is Kind.TRUSTED and "<locals>" not in getattr(parent.value, "__qualname__", "<locals>")
 
     def _guard(self, node: Node) -> None:
         name, value, kind = self.variable(node), node.value, node.kind
         if node.by_identity:
             self._check(f"{name} is not {self.constant(value)}", "None")
-        if kind in (Kind.CONSTANT, Kind.SCALAR) and node not in self._by_type:
+        if value is MISSING and node.step[0] == ITEM and node.parent and type(node.parent.value) is dict:
+            self._check(f"{self.constant(node.step[1])} in {self.variable(node.parent)}", "None")
+        elif node.step == DICT and kind is Kind.OBJECT and node.whole and _holds_only_flags(value):
+            self._check(f"{name} != {self.constant(dict(value))}", "None")
+            self._skipped.update(node.children.values())
+        elif kind in (Kind.CONSTANT, Kind.SCALAR) and node not in self._by_type:
             constant = self.constant(value)
             is_singleton = value is None or value is MISSING or type(value) is bool
             self._check(f"{name} is not {constant}" + f" and differs({name}, {constant})" * (not is_singleton), name)
@@ -205,7 +243,8 @@ class GuardWriter:
             self._guard_array(node, name)
         elif kind is Kind.FUNCTION:
             code = self.constant(value.__code__)
-            self._check(f"type({name}) is not FunctionType", f"type({name})")
+            if node not in self._settled:
+                self._check(f"type({name}) is not FunctionType", f"type({name})")
             self._check(f"{name}.__code__ is not {code} and {name}.__code__ != {code}", f"{name}.__code__")
         elif kind is Kind.METHOD:
             assert node.parent is not None
@@ -234,7 +273,9 @@ class GuardWriter:
         aval = self.constant(jax.typeof(value))
         if node not in self._by_type:
             same, contents = self.constant(values.reference(value)), self.constant(_small_bytes(value))
-            self._check(f"({name} is not {same}() or {name} is None) and contents_differ({name}, {aval}, {contents})", "None")
+            self._check(
+                f"({name} is not {same}() or {name} is None) and contents_differ({name}, {aval}, {contents})", "None"
+            )
             return
         if cls is np.ndarray:
             shape, dtype = self.constant(value.shape), self.constant(value.dtype)
@@ -269,7 +310,7 @@ class GuardWriter:
         value, kinds = node.value, flax_rules.attribute_kinds(node.value)
         if kinds is not None:
             self._check(f"{name}._mapping != {self.constant(dict(kinds))}", "None")
-        elif node.step == (SLOT, "_var_metadata") and all(type(item) is bool for item in value.values()):
+        elif node.step == (SLOT, "_var_metadata") and _holds_only_flags(value):
             self._check(f"{name} != {self.constant(dict(value))}", "None")
         else:
             keys = tuple(value) if type(value) is dict else None
@@ -293,8 +334,13 @@ class GuardWriter:
             self._unpack([node.children.get((ITEM, n)) for n in range(size)], items)
         if layout.has_dict:
             is_custom = type(objects.class_attribute(cls, "__getattribute__")) is types.FunctionType
-            self._lines.append(f"fields = instance_dict({name})" if is_custom else f"fields = {name}.__dict__")
-            self._guard_mapping(node, "fields", objects.instance_dict(value), dict, ATTR)
+            fields, held = f"fields{node.index}", objects.instance_dict(value)
+            self._lines.append(f"{fields} = instance_dict({name})" if is_custom else f"{fields} = {name}.__dict__")
+            if flax_rules.is_unbound_linen_module(value):  # a dataclass, so the order of its fields is fixed
+                self._check(f"len({fields}) != {len(held)}", "None")
+                self._fields[node] = fields
+            else:
+                self._guard_mapping(node, fields, held, dict, ATTR)
 
     def _guard_mapping(self, node: Node, name: str, mapping: Any, base: Any, how: str) -> None:
         keys, is_exact = tuple(base.keys(mapping)), type(mapping) is base

@@ -94,7 +94,7 @@ def layout_of(cls: type) -> Layout | None:
 def _find_layout(cls: type) -> Layout | None:
     if any(origins.is_extension_class(base) and base not in _BASES for base in cls.__mro__):
         return None
-    slots = {
+    slots: dict[str, Any] = {
         name: member
         for base in cls.__mro__
         for name, member in vars(base).items()

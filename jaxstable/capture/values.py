@@ -87,7 +87,7 @@ def is_plain_tree(treedef: Any) -> bool:
     pending = [treedef]
     while pending:
         treedef = pending.pop()
-        cls, keys = treedef.node_data() or (tuple, None)
+        cls, keys = treedef.node_data() or (tuple, ())
         if cls not in (tuple, list, dict, type(None)) or (cls is dict and any(type(k) is not str for k in keys)):
             return False
         pending += treedef.children()

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.capture import flax_rules, objects, values
+from jaxstable.capture import flax_rules, objects, sorts, values
 from jaxstable.capture.bytecode import CALLED, WHOLE, Name, Usage, Use, summarize
 from jaxstable.capture.graph import Kind, Node, Snapshot
 from jaxstable.capture.objects import ATTR, CLOSURE, CONTENTS, ITEM, READ, SLOT, Step
@@ -34,8 +34,20 @@ _ARRAYS_PER_OBJECT = 10  # arrays are cheap to guard and dear to retrace, so the
 _REFLECTIVE = frozenset(
     map(id, (globals, locals, eval, exec, __import__, importlib.import_module, sys._getframe))
 ) | frozenset(map(id, (inspect.currentframe, inspect.stack)))
-_CONSUMABLE = (Iterator, queue.SimpleQueue, array.array, bytearray, np.random.Generator, np.random.RandomState, random.Random)
-_WRITE_ONLY_METHODS = {list: ("append", "extend"), set: ("add",), collections.deque: ("append",)}
+_CONSUMABLE = (
+    Iterator,
+    queue.SimpleQueue,
+    array.array,
+    bytearray,
+    np.random.Generator,
+    np.random.RandomState,
+    random.Random,
+)
+_WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
+    list: ("append", "extend"),
+    set: ("add",),
+    collections.deque: ("append",),
+}
 _FLAX_FREE = frozenset({"jax", "jaxlib", "jaxstable", "numpy", "scipy", "optax", "equinox"})
 _DESCRIPTIVE = frozenset({"__annotations__", "__doc__", "__type_params__", "__orig_class__", "_jit_info"})
 _OPERATORS = frozenset(
@@ -43,10 +55,6 @@ _OPERATORS = frozenset(
     for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "lt", "le", "gt", "ge")
     for side in ("", "r", "i")
 )
-_ARRAY_MODULES = tuple(
-    f"jax.{private}{name}" for name in ("numpy", "lax", "nn", "random", "scipy") for private in ("", "_src.")
-)
-_HANDS_BACK_TO_PYTHON = frozenset({"piecewise", "fromfunction", "apply_along_axis", "array_repr", "array_str"})
 _ARRAY_METADATA = frozenset({"shape", "ndim", "size"})
 _STAGED_ATTRIBUTES = _ARRAY_METADATA | {"T", "astype", "at", "dot", "dtype", "max", "mean", "reshape", "sum"}
 
@@ -101,7 +109,7 @@ class Walk:
     def classify(self, node: Node) -> Node:
         """Settle how a new node is compared. Returns the node that stands for its object."""
         value = node.value
-        node.kind = kind = self._kind_of(value)
+        node.kind = kind = sorts.kind_of(value)
         if node.is_counted:
             self._budget -= 1 if kind is Kind.ARRAY else _ARRAYS_PER_OBJECT
         if node.depth > _MAX_DEPTH:
@@ -120,27 +128,6 @@ class Walk:
             else:
                 node.stateful = False
         return node.target
-
-    @staticmethod
-    def _kind_of(value: Any) -> Kind:
-        cls = type(value)
-        if cls is types.CellType:
-            return Kind.CELL
-        if values.is_constant(value):
-            return Kind.CONSTANT
-        if values.is_array(value):
-            return Kind.ARRAY
-        if issubclass(cls, np.ndarray):
-            return Kind.NUMPY if cls is np.ndarray and not value.dtype.hasobject else Kind.OPAQUE
-        if issubclass(cls, types.ModuleType):
-            return Kind.IDENTITY if origins.is_library_module(value) or cls is not types.ModuleType else Kind.MODULE
-        if issubclass(cls, type | enum.Enum) or values.is_inert(value) or value is jax.config:
-            return Kind.IDENTITY
-        if callable(value) and origins.is_library_export(value):
-            return Kind.IDENTITY
-        if cls is types.FunctionType:
-            return Kind.FUNCTION
-        return Kind.OBJECT if objects.can_take_apart(value) else Kind.OPAQUE
 
     def trusted(self, value: Any) -> Node:
         node = self._trusted.get(id(value))
@@ -237,7 +224,7 @@ class Walk:
             self.demand(node, WHOLE)
         elif callee.kind is Kind.FUNCTION and not origins.is_library_function(callee.value):
             self.demand(node, summarize(callee.value.__code__).parameter(slot), callee)
-        elif node.kind not in (Kind.CONSTANT, Kind.ARRAY, Kind.NUMPY) or not _takes_arrays(callee):
+        elif node.kind not in (Kind.CONSTANT, Kind.ARRAY, Kind.NUMPY) or not sorts.takes_arrays(callee):
             self.demand(node, WHOLE)
 
     def _use_opaque(self, node: Node, usage: Usage) -> None:
@@ -257,8 +244,8 @@ class Walk:
     def _library_attribute(self, holder: Node, name: str) -> Node:
         value = objects.read(holder.value, (ATTR, name))
         is_code = issubclass(type(value), types.ModuleType) or callable(value)
-        is_users = self._kind_of(value) is not Kind.IDENTITY and not _is_library_method(value)
-        if is_code and not is_users and origins.is_stateless_package(_module_name(holder.value)):
+        is_users = sorts.kind_of(value) is not Kind.IDENTITY and not sorts.is_library_method(value)
+        if is_code and not is_users and origins.is_stateless_package(sorts.module_name(holder.value)):
             return self.trusted(value)
         return self.child(holder, (ATTR, name), value, fixed=True)
 
@@ -274,7 +261,7 @@ class Walk:
             self.demand(self.trusted(cls), WHOLE)
             self.demand(self.child(node, (ATTR, "_value_"), value._value_, fixed=True), WHOLE)
         elif issubclass(cls, type | types.ModuleType) or value is jax.config:
-            self._note_package(_module_name(value))
+            self._note_package(sorts.module_name(value))
             if issubclass(cls, types.ModuleType) and escapes and not origins.is_library_module(value):
                 self._refuse(reached_as, "is a module of a custom type")
             for step, part in usage.parts.items():
@@ -292,15 +279,15 @@ class Walk:
 
     def _use_library_globals(self, function: Any) -> None:
         """Guard the plain data in the globals of an unfamiliar library, such as the user's own package."""
-        package = _module_name(function).partition(".")[0]
+        package = sorts.module_name(function).partition(".")[0]
         if origins.is_stateless_package(package):
             return
         namespace = self.trusted(function.__globals__)
         for name, usage in summarize(function.__code__).globals.items():
             value = function.__globals__.get(name)
-            if type(value) is types.FunctionType and _module_name(value).partition(".")[0] == package:
+            if type(value) is types.FunctionType and sorts.module_name(value).partition(".")[0] == package:
                 self.demand(self.trusted(value), CALLED)
-            elif _is_plain_data(value):
+            elif sorts.is_plain_data(value):
                 self.demand(self.child(namespace, (ITEM, name), value, name, fixed=True), usage)
 
     def _use_class(self, node: Node, usage: Usage, owner: Node | None) -> None:
@@ -310,7 +297,7 @@ class Walk:
             if not part.is_read:
                 continue
             member = objects.class_attribute(cls, step[1]) if step[0] == ATTR else MISSING
-            if member is MISSING or (_is_descriptor(member) and type(member) not in _PLAIN_DESCRIPTORS):
+            if member is MISSING or (sorts.is_descriptor(member) and type(member) not in sorts.PLAIN_DESCRIPTORS):
                 whole = True
             else:
                 self.demand(self.child(node, step, objects.read(cls, step), fixed=True), part, owner)
@@ -327,10 +314,10 @@ class Walk:
         members = dict(vars(cls))
         self.snapshot.overloads_operators |= not _OPERATORS.isdisjoint(members)
         for name, member in members.items():
-            if _is_class_boilerplate(cls, name, member):
+            if sorts.is_class_boilerplate(cls, name, member):
                 continue
             child = self.child(node, (SLOT, name), member, fixed=True)
-            if _is_generated(member):
+            if sorts.is_generated(member):
                 child.kind = Kind.IDENTITY if child.parent is node else child.kind
             else:
                 self.demand(child, WHOLE)
@@ -383,12 +370,13 @@ class Walk:
             return
         node.whole = True
         if is_library:
-            self._note_package(_module_name(function))
+            self._note_package(sorts.module_name(function))
             self._use_library_globals(function)
             for position in range(len(function.__closure__ or ())):
                 self.demand(self._free_variable(node, position), WHOLE)
             for step in (objects.DEFAULTS, objects.KEYWORD_DEFAULTS):
-                self.demand(self.child(node, step, objects.read(function, step)), WHOLE)
+                if (defaults := objects.read(function, step)) is not None:
+                    self.demand(self.child(node, step, defaults), WHOLE)
         else:
             self._read_user_function(node)
 
@@ -412,7 +400,7 @@ class Walk:
             if found.value is MISSING and name in function.__builtins__:
                 builtin = function.__builtins__[name]
                 found = self.trusted(builtin)
-                if self._kind_of(builtin) is not Kind.IDENTITY:
+                if sorts.kind_of(builtin) is not Kind.IDENTITY:
                     found = self.child(self.trusted(function.__builtins__), (ITEM, name), builtin, name, True)
             self.demand(found, usage, node)
         for name in summary.imports:
@@ -443,7 +431,7 @@ class Walk:
             node.whole = True
             for (_, key), item in objects.contents(bound).items():
                 slot = key + first_position if type(key) is int else key
-                name = _parameter_name(callee.value, slot)
+                name = sorts.parameter_name(callee.value, slot)
                 self._pass(callee, slot, self.child(node, (ITEM, key), item, name))
 
     def _use_method(self, node: Node, usage: Usage) -> None:
@@ -462,14 +450,16 @@ class Walk:
         if cls is types.MethodType and not usage.parts:
             function = self.child(node, FUNC, value.__func__)
             self.demand(function, CALLED)
-            self._pass(function, 0, self.child(node, (ATTR, "__self__"), value.__self__, "self" * (not node.depth) or None))
+            self._pass(
+                function, 0, self.child(node, (ATTR, "__self__"), value.__self__, "self" * (not node.depth) or None)
+            )
         elif cls in (functools.partial, jax.tree_util.Partial) and uses == {Use.CALLED} and not usage.parts:
             func, args, keywords = objects.PARTIAL_STEPS
             callee = self.child(node, func, objects.read(value, func))
             self.demand(callee, CALLED)
             self._pass_items(node, args, callee)
             self._pass_items(node, keywords, callee)
-        elif uses - {Use.CALLED} or not _has_plain_attributes(value):
+        elif uses - {Use.CALLED} or not sorts.has_plain_attributes(value):
             self._read_whole(node)
         else:
             if uses:
@@ -517,7 +507,7 @@ class Walk:
             self._pass(getter, 0, node)
             # What the getter returns escapes from it, and so is read whole.
             return True
-        elif _is_descriptor(member) and type(member) not in _PLAIN_DESCRIPTORS:
+        elif sorts.is_descriptor(member) and type(member) not in sorts.PLAIN_DESCRIPTORS:
             return False
         if Use.WRITTEN in usage.uses:
             if type(objects.class_attribute(cls, "__setattr__")) is types.FunctionType:
@@ -581,92 +571,10 @@ class Walk:
                 self._refuse(node, f"has {size:,} entries, too many to compare on every call")
                 return False
         plain_keys = not layout.is_mapping or all(map(values.is_constant, base.keys(value)))
-        is_large = size > 8 or node.stateful
-        if is_large and plain_keys and type(value) in (list, dict, set) and not node.children:
-            if all(map(values.is_constant, items)):
-                node.kind = Kind.FLAT
-                return False
+        is_large = (size > 8 or node.stateful) and type(value) in (list, dict, set)
+        if is_large and plain_keys and not node.children and all(map(values.is_constant, items)):
+            node.kind = Kind.FLAT
+            return False
         if not plain_keys:
             self.demand(self.child(node, KEYS, tuple(value), fixed=True), WHOLE)
         return True
-
-
-_PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod)
-
-
-def _is_descriptor(member: Any) -> bool:
-    return hasattr(type(member), "__get__")
-
-
-def _has_plain_attributes(value: Any) -> bool:
-    """Whether reading one attribute runs no code, so that the others can be left alone."""
-    cls = type(value)
-    return not (
-        cls in objects.WRAPPERS
-        or type(objects.class_attribute(cls, "__getattribute__")) is types.FunctionType
-        or flax_rules.is_nnx_node(value)
-        or flax_rules.is_linen_module(value)
-    )
-
-
-def _module_name(value: Any) -> str:
-    if type(value) is types.FunctionType:
-        return value.__globals__.get("__name__") or ""
-    if issubclass(type(value), types.ModuleType):
-        return value.__name__
-    return (value if issubclass(type(value), type) else type(value)).__module__
-
-
-def _is_library_method(value: Any) -> bool:
-    """Such as `np.random.normal`, an impure read that is outside the promise as it is in JAX."""
-    if type(value) is types.FunctionType:
-        return origins.is_library_function(value) and not value.__closure__
-    owner = getattr(value, "__self__", None)
-    return owner is not None and origins.is_library_class(owner if isinstance(owner, type) else type(owner))
-
-
-def _is_plain_data(value: Any) -> bool:
-    if type(value) in (dict, list):
-        items = value.values() if type(value) is dict else value
-        return len(value) <= 100 and all(values.is_constant(item) or values.is_array(item) for item in items)
-    is_record = type(value) is types.SimpleNamespace or dataclasses.is_dataclass(type(value))
-    return value is not None and (is_record or values.is_jax_value(value) or type(value) is str)
-
-
-def _takes_arrays(callee: Node) -> bool:
-    """Whether this is a JAX function that converts its arguments to arrays and computes with them."""
-    function = callee.value
-    return (
-        callee.kind in (Kind.IDENTITY, Kind.TRUSTED)
-        and str(getattr(function, "__module__", "")).startswith(_ARRAY_MODULES)
-        and "initializers" not in function.__module__
-        and getattr(function, "__name__", "") not in _HANDS_BACK_TO_PYTHON
-    )
-
-
-def _parameter_name(callee: Any, slot: int | str) -> str | None:
-    if isinstance(slot, str):
-        return slot
-    if type(callee) is types.FunctionType and 0 <= slot < callee.__code__.co_argcount:
-        return callee.__code__.co_varnames[slot]
-    return None
-
-
-def _is_generated(member: Any) -> bool:
-    """Whether this method was written by `dataclasses` or `namedtuple`, and so reads only fields."""
-    function = inspect.unwrap(member) if type(member) is types.FunctionType else None
-    return type(function) is types.FunctionType and "__create_fn__" in function.__code__.co_qualname
-
-
-def _is_class_boilerplate(cls: type, name: str, member: Any) -> bool:
-    if values.is_inert(member) and type(member) is not object and not isinstance(member, enum.Enum):
-        return True
-    if name.startswith("__") and name.endswith("__"):
-        is_code = callable(member) or _is_descriptor(member)
-        is_namedtuple_method = hasattr(cls, "_fields") and name in ("__new__", "__repr__", "__getnewargs__")
-        return not is_code or is_namedtuple_method or name in ("__replace__", "__annotate_func__")
-    if hasattr(cls, "_fields") and name in ("_fields", "_make", "_replace", "_asdict"):
-        return True
-    if issubclass(cls, enum.Enum):
-        return name.startswith("_") and (name.endswith("_") or name.startswith("_unhashable"))
-    return flax_rules.is_class_bookkeeping(cls, name)

@@ -22,7 +22,8 @@ class Call(NamedTuple):
 
 
 def current_call() -> Call:
-    wrapper, function, types, outer_site, is_eager = None, None, (), None, False
+    wrapper, function, outer_site, is_eager = None, None, None, False
+    types: tuple[tuple[str, str], ...] = ()
     for frame in origins.frames():
         code = frame.f_code
         if is_eager and not origins.is_library_file(code.co_filename):
@@ -42,7 +43,9 @@ def current_call() -> Call:
 
 def is_jaxs_operation(function: Any) -> bool:
     module = getattr(function, "__module__", None) or ""
-    return getattr(function, "_apply_primitive", False) or (module.startswith("jax.") and not hasattr(function, "__wrapped__"))
+    return getattr(function, "_apply_primitive", False) or (
+        module.startswith("jax.") and not hasattr(function, "__wrapped__")
+    )
 
 
 class Advisor:
@@ -66,11 +69,12 @@ class Advisor:
             return first_time if call.wrapper else ""
         if not is_repeat:
             changes = [f"{label}: {old} -> {new}" for (_, old), (label, new) in zip(previous, call.types) if old != new]
-            return f"{'; '.join(changes[:3]) or 'The arguments changed'}. Keep shapes and dtypes fixed, by padding if need be."
+            cause = "; ".join(changes[:3]) or "The arguments changed"
+            return f"{cause}. Keep shapes and dtypes fixed, by padding if need be."
         if call.wrapper is None:
             return "An eager operation compiles again for new parameters. Put this code under stable_jit."
         if call.wrapper == "stable_jit" and reference is not None and reference() is call.function:
-            return "A static argument, a sharding or a setting changed. stable_jit compares statics by content, and can explain()."
+            return "A static argument, a sharding or a setting changed. stable_jit can explain() which."
         return f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."
 
 

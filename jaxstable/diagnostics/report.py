@@ -69,7 +69,9 @@ class Report:
         table = [_HEADINGS, *(row.cells() for row in rows[:_MAX_ROWS])]
         widths = [max(len(line[n]) for line in table) for n in range(len(_HEADINGS) - 1)]
         lines = [
-            "  ".join([*(c.rjust(w) if n < 2 else c.ljust(w) for n, (c, w) in enumerate(zip(line, widths))), line[-1]]).rstrip()
+            "  ".join(
+                [*(c.rjust(w) if n < 2 else c.ljust(w) for n, (c, w) in enumerate(zip(line, widths))), line[-1]]
+            ).rstrip()
             for line in table
         ]
         hidden = [f"... and {len(rows) - _MAX_ROWS} more lines that took less"] * (len(rows) > _MAX_ROWS)
@@ -82,7 +84,8 @@ class Report:
             return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
         body = "".join(line("td", row.cells()) for row in self._sorted())
-        return f"<table><caption>{self._title()}</caption><thead>{line('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
+        head = f"<caption>{self._title()}</caption><thead>{line('th', _HEADINGS)}</thead>"
+        return f"<table>{head}<tbody>{body}</tbody></table>"
 
     def _as_json(self) -> dict[str, Any]:
         sites = [

@@ -43,12 +43,12 @@ class _Recorder:
             if not self._watches:
                 self._listening.close()
 
-    def _on_duration(self, event: str, seconds: float, **details: Any) -> None:
+    def _on_duration(self, event: str, duration_secs: float, **details: Any) -> None:
         thread = self._thread
         if event in _PREPARATION:
-            thread.preparation += seconds
+            thread.preparation += duration_secs
         elif event == table.COMPILE_EVENT:
-            seconds, thread.preparation = seconds + thread.preparation, 0.0
+            seconds, thread.preparation = duration_secs + thread.preparation, 0.0
             thread.compiles += 1
             name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
             ours, call = table.note_compile(), causes.current_call()

@@ -93,11 +93,15 @@ class Arm(jaxprs.Interpreter):
             return [failures.gate(self.loop_test(operands[0]))]
         added: frozenset = frozenset()
         if devices.manual_axes():
-            added = added.union(*(_varying(jax.typeof(x)) - _varying(atom.aval) for x, atom in zip(operands, eqn.invars)))
+            added = added.union(
+                *(_varying(jax.typeof(x)) - _varying(atom.aval) for x, atom in zip(operands, eqn.invars))
+            )
         if added and name in jaxprs.CUSTOM_DERIVATIVES:
             return self._with_traced_types(eqn, operands, added)
         if added:
-            operands = [jaxprs.vary(x, added) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x for x in operands]
+            operands = [
+                jaxprs.vary(x, added) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x for x in operands
+            ]
         is_guarded = bool(self.conditions) or self.code is not None
         if jaxprs.can_enter(eqn) and name != "shard_map" and (added or (is_guarded and _has_loop_or_gate(eqn))):
             inner = copy.copy(self)

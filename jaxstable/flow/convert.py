@@ -51,7 +51,9 @@ def _rewritten_code(function: Any) -> types.CodeType | None:
     key = code, code.co_filename
     if key not in _rewritten:
         names = {name for each in source.nested_code(code) for name in each.co_names}
-        is_suitable = not code.co_flags & _SUSPENDS and _SEES_ITS_FRAME.isdisjoint(names) and RUNTIME not in code.co_freevars
+        is_suitable = (
+            not code.co_flags & _SUSPENDS and _SEES_ITS_FRAME.isdisjoint(names) and RUNTIME not in code.co_freevars
+        )
         found = source.find(code, function.__globals__) if is_suitable else None
         try:
             new = _compile(code, found) if found else None
@@ -70,12 +72,14 @@ def convert(fun: Any, runtime: types.ModuleType) -> Callable:
         if code is None:
             return fun
         cells = {**dict(zip(fun.__code__.co_freevars, fun.__closure__ or ())), RUNTIME: types.CellType(runtime)}
-        new = types.FunctionType(code, fun.__globals__, fun.__name__, fun.__defaults__, tuple(cells[n] for n in code.co_freevars))
+        new = types.FunctionType(
+            code, fun.__globals__, fun.__name__, fun.__defaults__, tuple(cells[n] for n in code.co_freevars)
+        )
         new.__kwdefaults__ = fun.__kwdefaults__
         return new
     if cls is types.MethodType:
         return types.MethodType(convert(fun.__func__, runtime), fun.__self__)
-    if issubclass(cls, functools.partial) and "__call__" not in vars(cls) or cls is functools.partial:
+    if (issubclass(cls, functools.partial) and "__call__" not in vars(cls)) or cls is functools.partial:
         return functools.partial(convert(fun.func, runtime), *fun.args, **fun.keywords)
     if cls.__module__.startswith("equinox.") and cls.__name__ == "BoundMethod":
         return types.MethodType(convert(fun.__func__, runtime), fun.__self__)

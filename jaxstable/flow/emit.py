@@ -118,7 +118,10 @@ class Emitter:
         env = {var: arm.constant(const, const, var.aval) for var, const in zip(jaxpr.constvars, consts)}
         if before is None:
             return _Cursor(paths, 0, 0, env)
-        done, where = _equations(before.paths[0])[: before.position + 1], before.paths[0].decisions[before.decisions].where
+        done, where = (
+            _equations(before.paths[0])[: before.position + 1],
+            before.paths[0].decisions[before.decisions].where,
+        )
         if [_shape_of(eqn) for eqn in done] != [_shape_of(eqn) for eqn in jaxpr.eqns[: len(done)]]:
             raise Refusal(
                 f"{where}: the code before this branch did something else when it was run for the other arm. "
@@ -155,18 +158,22 @@ class Emitter:
             result = as_column(value_of(sources[0][1]) if sources else None, column, self._axes)
             for n, source in sources[1:]:
                 if source is not sources[0][1]:
-                    result = lax.select_n(value_of(path.selector) == n, result, as_column(value_of(source), column, self._axes))
+                    result = lax.select_n(
+                        value_of(path.selector) == n, result, as_column(value_of(source), column, self._axes)
+                    )
             results.append(as_column(result, column, self._axes))
         return results
 
     def _branch(self, cursor: _Cursor, index: Any, arm: Arm) -> list[Any]:
         decision: Decision = cursor.paths[0].decisions[cursor.decisions]
-        groups = [[p for p in cursor.paths if p.decisions[cursor.decisions].answer == n] for n in range(decision.count)]
+        groups = [[p for p in cursor.paths if p.decisions[cursor.decisions].answer == n] for n in range(decision.arms)]
         if not all(groups):
             raise Refusal(f"{decision.where}: the function took other branches when it was run again.")
         later = [eqn for path in cursor.paths for eqn in _equations(path)[cursor.position + 1 :]]
         # Judged by the type that it was traced with: inside a varying arm, every value is marked varying.
-        devices.refuse_divergent(later, _equations(cursor.paths[0])[cursor.position].invars[0].aval.mat.varying, decision.where)
+        devices.refuse_divergent(
+            later, _equations(cursor.paths[0])[cursor.position].invars[0].aval.mat.varying, decision.where
+        )
         if found := devices.collectives(later, devices.untyped_axes()):
             index, disagree, error = devices.agree(index, found, decision.where)
             arm.fail(jnp.where(disagree, np.int32(failures.code_of(error)), np.int32(0)))
@@ -186,10 +193,12 @@ class Emitter:
 
             return run
 
-        branches = [arm_for(n) for n in range(decision.count)]
+        branches = [arm_for(n) for n in range(decision.arms)]
         if is_trivial:
             cases = zip(*(branch() for branch in branches))
-            return [as_column(lax.select_n(index, *case), column) for case, column in zip(cases, [*self._columns, _CODE])]
+            return [
+                as_column(lax.select_n(index, *case), column) for case, column in zip(cases, [*self._columns, _CODE])
+            ]
         if index.dtype == bool:
             return list(lax.cond(index, branches[1], branches[0]))
         return list(lax.switch(index, branches))

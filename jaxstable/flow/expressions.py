@@ -26,7 +26,11 @@ def parameters(*names: str) -> ast.arguments:
 
 
 def delayed(body: ast.expr) -> ast.expr:
-    return ast.copy_location(ast.Lambda(parameters(), body), body) if hasattr(body, "lineno") else ast.Lambda(parameters(), body)
+    return (
+        ast.copy_location(ast.Lambda(parameters(), body), body)
+        if hasattr(body, "lineno")
+        else ast.Lambda(parameters(), body)
+    )
 
 
 def tuple_of(items: Any) -> ast.expr:
@@ -78,7 +82,10 @@ class Expressions(ast.NodeTransformer):
         """The iterable of a `for`, which may be a range with traced bounds."""
         if not isinstance(node, ast.Call) or not _has_plain_arguments(node):
             return self.visit(node)
-        if not _calls(node, "range", "enumerate", "zip", "reversed", "count") and getattr(node.func, "attr", "") != "count":
+        if (
+            not _calls(node, "range", "enumerate", "zip", "reversed", "count")
+            and getattr(node.func, "attr", "") != "count"
+        ):
             return self.visit(node)
         arguments = map(self._index if _calls(node, "range") else self.iterable, node.args)
         return ast.copy_location(call("iterable", self.visit(node.func), *arguments), node)
@@ -125,7 +132,9 @@ class Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         first = node.ops[0]
         is_plain = not isinstance(first, ast.In | ast.NotIn | ast.Is | ast.IsNot)
-        if len(node.ops) == 1 and (is_plain or (isinstance(first, ast.Is | ast.IsNot) and _is_none(node.comparators[0]))):
+        if len(node.ops) == 1 and (
+            is_plain or (isinstance(first, ast.Is | ast.IsNot) and _is_none(node.comparators[0]))
+        ):
             return node
         names = tuple(_COMPARISONS[type(op)] for op in node.ops)
         return call("compare", self.site(node), names, node.left, *map(delayed, node.comparators))

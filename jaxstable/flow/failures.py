@@ -44,7 +44,9 @@ class Failure:
             if not origins.is_own_file(frame.f_code.co_filename)
         ]
         self._type, self._args, self._attributes = type(error), error.args, dict(vars(error))
-        self._cause = Failure(error.__cause__) if error.__cause__ and "JaxStackTrace" not in repr(error.__cause__) else None
+        self._cause = (
+            Failure(error.__cause__) if error.__cause__ and "JaxStackTrace" not in repr(error.__cause__) else None
+        )
         place = f" (raised at {self.sites[-1]})" if self.sites else ""
         self.text = f"{type(error).__name__}: {error}{place}"
         self.shows_tracers = "Tracer" in f"{error.args!r}{self._attributes!r}" or TRACED in self.text
@@ -57,7 +59,9 @@ class Failure:
         vars(error).update({name: list(v) if name == "__notes__" else v for name, v in self._attributes.items()})
         if self._cause:
             error.__cause__ = self._cause.exception()
-        return error.with_traceback(functools.reduce(lambda inner, site: frame_at(site, inner), reversed(self.sites), None))
+        return error.with_traceback(
+            functools.reduce(lambda inner, site: frame_at(site, inner), reversed(self.sites), None)
+        )
 
 
 TRACED = "<traced value>"

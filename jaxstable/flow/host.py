@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -77,8 +78,12 @@ class _Segment:
             else:
                 self._steps.append(_Frame(frame.eqns[:stop], (), ()))
                 self.branch, self._rest = frame.eqns[stop], (frame._replace(eqns=frame.eqns[stop:]), *later)
-        written = {var for step in self._steps for vars_ in (*(e.outvars for e in step.eqns), step.targets) for var in vars_}
-        self.outputs = [var for var in _needed(self._rest) if var in written] if self.branch else list(frames[-1].targets)
+        written = {
+            var for step in self._steps for vars_ in (*(e.outvars for e in step.eqns), step.targets) for var in vars_
+        }
+        self.outputs = (
+            [var for var in _needed(self._rest) if var in written] if self.branch else list(frames[-1].targets)
+        )
         index = [_Frame((), (self.branch.invars[0],), ())] if self.branch else []
         self.inputs = _needed([*self._steps, *index])
         function: Callable = self._evaluate
@@ -198,7 +203,7 @@ class HostExecutor:
         # A Ref made inside a program cannot be passed from one executable to the next.
         self._makes_refs = jaxprs.contains(eqns, "new_ref")
         self._stretches = []
-        for start, stop in zip(cuts, cuts[1:]):
+        for start, stop in itertools.pairwise(cuts):
             later = set(_needed([_Frame(tuple(eqns[stop:]), tuple(self._jaxpr.outvars), ())]))
             is_mapped = _is_mapped(eqns[start])
             outvars = [var for eqn in eqns[start:stop] for var in eqn.outvars if is_mapped or var in later]

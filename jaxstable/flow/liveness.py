@@ -14,9 +14,13 @@ def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while pending:
         yield (node := pending.pop())
         for name, value in ast.iter_fields(node):
-            is_elsewhere = (name == "body" and isinstance(node, SCOPES)) or (name == "target" and isinstance(node, ast.comprehension))
+            is_elsewhere = (name == "body" and isinstance(node, SCOPES)) or (
+                name == "target" and isinstance(node, ast.comprehension)
+            )
             if not is_elsewhere:
-                pending += [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, ast.AST)]
+                pending += [
+                    item for item in (value if isinstance(value, list) else [value]) if isinstance(item, ast.AST)
+                ]
 
 
 def assigned(nodes: Iterable[ast.AST]) -> Names:
@@ -28,7 +32,10 @@ def assigned(nodes: Iterable[ast.AST]) -> Names:
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.MatchMapping):
             names.add(node.rest)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler | ast.MatchAs | ast.MatchStar):
+        elif isinstance(
+            node,
+            ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.ExceptHandler | ast.MatchAs | ast.MatchStar,
+        ):
             names.add(node.name)
     return frozenset(filter(None, names))
 

@@ -124,7 +124,9 @@ def _traced(loop: Loop, go: Any, count: int, peeled: int = 0, outside: Scope | N
         if peeled < _MAX_PEELED:
             # A variable often gets its lasting type, or its first value, in the first iteration.
             def once() -> Result:
-                return loop.go_on(loop.body(), lambda: _traced(loop, loop.test(), count + 1, peeled + 1, outside or scope))
+                return loop.go_on(
+                    loop.body(), lambda: _traced(loop, loop.test(), count + 1, peeled + 1, outside or scope)
+                )
 
             return once() if go is True else regions.branch(site, go, [lambda: _DONE, once], scope)
     if go is True and (loop.length is not None or site in plan.keeps_numbers) and not scope.snapshot.consumable:
@@ -248,8 +250,15 @@ class _Rolling:
             message = f"{loop.site.where}: this loop ran past max_iterations={limit}. Raise max_iterations."
             failures.abort_if(last.go, ControlFlowError(message))
         result = regions.conclude(loop.site, self._scope, self._merges, last.outputs, self._difference)
-        can_break = any(_broke(o) is not False for each in self._merges if each.kind == "step" for o in each.outcomes[2 * (each is self._carry) :])
-        return regions.then(loop.site, result, {"step": lambda flags: self._how_it_ended(flags[1] if can_break else False)})
+        can_break = any(
+            _broke(o) is not False
+            for each in self._merges
+            if each.kind == "step"
+            for o in each.outcomes[2 * (each is self._carry) :]
+        )
+        return regions.then(
+            loop.site, result, {"step": lambda flags: self._how_it_ended(flags[1] if can_break else False)}
+        )
 
     def _how_it_ended(self, broke: Any) -> Result:
         if not self._loop.has_else or type(broke) is bool:
@@ -283,7 +292,11 @@ def indexed(iterable: Any) -> Indexed | None:
     if type(iterable) is range:
         start, step = iterable.start, iterable.step
         return Indexed(max(0, -((start - iterable.stop) // step)), lambda n: start + n * step)
-    if (values.is_array(iterable) or values.is_numeric_numpy(iterable)) and type(iterable) is not jax.Ref and iterable.ndim:
+    if (
+        (values.is_array(iterable) or values.is_numeric_numpy(iterable))
+        and type(iterable) is not jax.Ref
+        and iterable.ndim
+    ):
         return Indexed(len(iterable), lambda n: jnp.asarray(iterable)[n] if values.is_tracer(n) else iterable[n])
     return None
 
@@ -312,6 +325,12 @@ def combine(function: Any, sources: Sequence[Indexed | None], start: Any = 0) ->
     if function is enumerate:
         return Indexed(first.length, lambda n: (start + n, first.item(n)))
     if function is reversed:
-        return Indexed(first.length, lambda n: first.item(first.length - 1 - n)) if len(lengths) == 1 == len(parts) else None
-    shortest = functools.reduce(jnp.minimum if any(map(values.is_tracer, lengths)) else min, lengths) if lengths else None
+        return (
+            Indexed(first.length, lambda n: first.item(first.length - 1 - n))
+            if len(lengths) == 1 == len(parts)
+            else None
+        )
+    shortest = (
+        functools.reduce(jnp.minimum if any(map(values.is_tracer, lengths)) else min, lengths) if lengths else None
+    )
     return Indexed(shortest, lambda n: tuple(part.item(n) for part in parts))

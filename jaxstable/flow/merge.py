@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -139,9 +139,9 @@ def describe(value: Any) -> str:
 
 def _fits(number: Any, dtype: Any) -> bool:
     """Whether a Python number, or a weakly typed tracer, keeps its value as `dtype`."""
-    is_bool = jnp.result_type(type(number) if values.is_python_scalar(number) else number) == bool
-    if is_bool or dtype == bool:
-        return is_bool and dtype == bool
+    is_bool = jnp.result_type(type(number) if values.is_python_scalar(number) else number) == np.bool_
+    if is_bool or dtype == np.bool_:
+        return is_bool and dtype == np.bool_
     if not values.is_python_scalar(number):
         return jnp.promote_types(number.dtype, dtype) == dtype and dtype.itemsize >= min(4, number.dtype.itemsize)
     if jnp.issubdtype(dtype, jnp.integer):
@@ -167,7 +167,7 @@ def _common_type(items: Sequence[Any]) -> tuple[tuple[int, ...], Any, bool] | No
     else:
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(*(type(n)(0) if values.is_python_scalar(n) else n for n in numbers))
-    is_weak = len(numbers) == len(items) and dtype != bool
+    is_weak = len(numbers) == len(items) and dtype != np.bool_
     return (shapes.pop(), dtype, is_weak) if all(_fits(number, dtype) for number in numbers) else None
 
 
@@ -201,7 +201,9 @@ class Merge:
                     raise Mismatch(f"the NumPy array `{record.node.label}` is written on one path only")
                 self.writes.append((record, {step: Same(array) for step, array in contents[0].items()}))
                 continue
-            self.writes.append((record, self._parts(contents, record.node.label, _may_hold_numbers(record), record.target)))
+            self.writes.append(
+                (record, self._parts(contents, record.node.label, _may_hold_numbers(record), record.target))
+            )
             if len(outcomes) > 1 and len(self.slots) > count:
                 self.varying_writes.append(record.target)
 
@@ -235,7 +237,9 @@ class Merge:
         on_host = [item for item in items if not values.is_array(item)]
         if on_host and (not numbers or self.site in self._plan.keeps_numbers):
             raise _differ(items, label)
-        has_refs = any(values.is_array(item) and not isinstance(jax.typeof(item), jax.core.ShapedArray) for item in items)
+        has_refs = any(
+            values.is_array(item) and not isinstance(jax.typeof(item), jax.core.ShapedArray) for item in items
+        )
         common = None if has_refs else _common_type(items)
         if common is None:
             raise _differ(items, label)
@@ -258,7 +262,9 @@ class Merge:
         build.parts = self._parts(contents, label, numbers and is_data and not flax_rules.is_linen_module(model), model)
         if all(original is model for original in originals):
             now = objects.contents(model)
-            if list(now) == list(build.parts) and all(type(p) is Same and p.value is now[s] for s, p in build.parts.items()):
+            if list(now) == list(build.parts) and all(
+                type(p) is Same and p.value is now[s] for s, p in build.parts.items()
+            ):
                 self._builds[key] = Same(model)
         return self._builds[key]
 
@@ -308,11 +314,11 @@ class Merge:
             record.write(build_all(parts))
         return build(self.value)
 
-    def signature(self) -> Hashable:
+    def signature(self) -> Any:
         """Equal for two merges whose slots mean the same."""
         numbered: dict[Build, int] = {}
 
-        def of(plan: Any) -> Hashable:
+        def of(plan: Any) -> Any:
             if type(plan) is Same:
                 return repr(plan.value) if values.is_constant(plan.value) else id(plan.value)
             if type(plan) is Slot:
@@ -322,7 +328,7 @@ class Merge:
             numbered[plan] = len(numbered)
             return type(plan.model), of_all(plan.parts)
 
-        def of_all(parts: dict[Step, Any]) -> Hashable:
+        def of_all(parts: dict[Step, Any]) -> Any:
             return tuple((step, of(part)) for step, part in parts.items())
 
         return of(self.value), tuple((id(record.target), of_all(parts)) for record, parts in self.writes)

@@ -59,7 +59,7 @@ class Choice(NamedTuple):
 
 class Decision(NamedTuple):
     answer: int
-    count: int
+    arms: int
     where: str
     difference: str  # what kept the arms from being merged, if that is why this is a decision
 
@@ -214,7 +214,7 @@ class Exploration:
     def _on_decision(self, path: Path) -> None:
         *earlier, decision = path.decisions
         prefix = tuple(each.answer for each in earlier)
-        self._scripts += [(*prefix, n) for n in reversed(range(decision.count)) if n != decision.answer]
+        self._scripts += [(*prefix, n) for n in reversed(range(decision.arms)) if n != decision.answer]
         if len(path.decisions) <= self._free_decisions:
             return
         if path.parent is None and (consumable := self.scope.snapshot.consumable):

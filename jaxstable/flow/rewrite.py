@@ -130,7 +130,7 @@ class Rewriter:
         arguments = node.args
         positional = [*arguments.posonlyargs, *arguments.args]
         self._parameters = [*positional, *arguments.kwonlyargs, *filter(None, (arguments.vararg, arguments.kwarg))]
-        body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+        body: Any = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
         self._body = _Normalize().block(body)
         inside = list(liveness.walk_scope(self._body))
         self._globals = {name for each in inside if isinstance(each, ast.Global) for name in each.names}
@@ -148,7 +148,9 @@ class Rewriter:
         for parameter in self._parameters:
             parameter.annotation = None
         # An annotation makes a name local without giving it a value, so that arms can call it nonlocal.
-        body: Block = [ast.AnnAssign(ast.Name(each, ast.Store()), ast.Constant(0), None, 1) for each in sorted(self._locals)]
+        body: Block = [
+            ast.AnnAssign(ast.Name(each, ast.Store()), ast.Constant(0), None, 1) for each in sorted(self._locals)
+        ]
         body = self._declarations(self._nonlocals) + body + self._block(self._body, "function", True)
         return ast.fix_missing_locations(ast.copy_location(definition(name, arguments, body), self._node))
 
@@ -165,7 +167,10 @@ class Rewriter:
         """Define a function that runs these statements. `level` is "loop" where its end starts a new iteration."""
         if not statements:
             return runtime("nothing")
-        name, declared = f"{RUNTIME}{next(self._serial)}", self._declarations(liveness.assigned(statements) - self._globals)
+        name, declared = (
+            f"{RUNTIME}{next(self._serial)}",
+            self._declarations(liveness.assigned(statements) - self._globals),
+        )
         body = [*declared, *self._block(statements, level, True), ast.Return(runtime("NEXT"))]
         into.append(ast.copy_location(definition(name, parameters(*names), body), statements[0]))
         return ast.Name(name, ast.Load())
@@ -249,7 +254,9 @@ class Rewriter:
             return [ast.Return(runtime(name))]
         if isinstance(node, ast.Assert):
             message = [delayed(expressions.exception(node.msg))] if node.msg else []
-            return [ast.Expr(call("assert_", expressions.site(node), expressions.test(node.test), *message))] * __debug__
+            return [
+                ast.Expr(call("assert_", expressions.site(node), expressions.test(node.test), *message))
+            ] * __debug__
         if isinstance(node, ast.Raise):
             return [expressions.exception(node)]  # type: ignore[arg-type, list-item]
         if isinstance(node, _GUARDED):

@@ -5,6 +5,7 @@ import functools
 import itertools
 import operator
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -164,11 +165,21 @@ def _contains(item: Any, container: Any) -> Any:
     is_collection = type(container) in (tuple, list, set, frozenset, range)
     if values.is_tracer(item) and type(container) is range and container:
         offset = item - container.start
-        return _python_bool(truth((offset % container.step == 0) & (0 <= offset // container.step) & (offset // container.step < len(container))))
-    if is_collection and (values.is_tracer(item) or (type(container) in (tuple, list) and any(map(values.is_tracer, container)))):
+        return _python_bool(
+            truth(
+                (offset % container.step == 0)
+                & (offset // container.step >= 0)
+                & (offset // container.step < len(container))
+            )
+        )
+    if is_collection and (
+        values.is_tracer(item) or (type(container) in (tuple, list) and any(map(values.is_tracer, container)))
+    ):
         found = [True if each is item else truth(item == each) for each in container]
         return _python_bool(functools.reduce(operator.or_, found, False))
-    if values.is_tracer(container) or (values.is_tracer(item) and values.is_jax_value(container) and np.ndim(container) == 1):
+    if values.is_tracer(container) or (
+        values.is_tracer(item) and values.is_jax_value(container) and np.ndim(container) == 1
+    ):
         return _python_bool(jnp.any(container == item))
     return item in container
 
@@ -266,7 +277,7 @@ def iterable(function: Any, *args: Any) -> Any:
             raise ValueError("range() arg 3 must not be zero")
         return loops.traced_range(start, stop, step)
     if function is itertools.count and len(args) <= 2 and all(type(arg) is int for arg in args):
-        start, step = (*args, *(0, 1)[len(args) :])
+        start, step = [*args, *[0, 1][len(args) :]]
         return Indexed(None, lambda n: start + n * step)
     if function is enumerate or function is zip or function is reversed:
         sources, extra = (args[:1], args[1:]) if function is enumerate else (args, ())
@@ -313,7 +324,9 @@ def _fold_one(site: tuple, function: Any, total: Any, keep: Thunk, element: Thun
     if function is sum:
         return choose(site, keep(), lambda: total + element(), lambda: total)
     default = function is all
-    return (and_ if default else or_)(site, total, lambda: choose(site, keep(), lambda: truth(element()), lambda: default))
+    return (and_ if default else or_)(
+        site, total, lambda: choose(site, keep(), lambda: truth(element()), lambda: default)
+    )
 
 
 # Exceptions
@@ -348,7 +361,9 @@ def format_with(method: Callable, is_message: bool, *args: Any, **kwargs: Any) -
 def check_caught() -> None:
     """A handler must not swallow an error that only the trace has."""
     error = sys.exception()
-    if isinstance(error, Signal) or (isinstance(error, Exception) and session.is_active() and failures.is_tracing_mistake(error)):
+    if isinstance(error, Signal) or (
+        isinstance(error, Exception) and session.is_active() and failures.is_tracing_mistake(error)
+    ):
         raise error
 
 
@@ -381,7 +396,7 @@ def _extremum(site: tuple, function: Any, *args: Any, **options: Any) -> Any:
     ranked = [(callee(site, key)(each) if key else each, each) for each in items]
     best = ranked[0]
     for candidate in ranked[1:]:
-        best = choose(site, truth(is_better(candidate[0], best[0])), lambda: candidate, lambda: best)  # noqa: B023
+        best = choose(site, truth(is_better(candidate[0], best[0])), lambda: candidate, lambda: best)
     return best[1]
 
 
@@ -400,7 +415,9 @@ def _inspecting(function: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 def _means_the_same_for_numbers(value: Any, classes: Any) -> bool:
-    return values.is_tracer(value) and all(isinstance(number, classes) == isinstance(value, classes) for number in (1, 1.0, True))
+    return values.is_tracer(value) and all(
+        isinstance(number, classes) == isinstance(value, classes) for number in (1, 1.0, True)
+    )
 
 
 def _differentiating(transform: Callable, site: tuple, fun: Any = None, /, *args: Any, **kwargs: Any) -> Any:
@@ -424,10 +441,12 @@ def callee(site: tuple, function: Any, is_message: bool = False) -> Callable:
         return functools.partial(_inspecting, function)
     if id(function) in _DIFFERENTIATORS:
         return functools.partial(_differentiating, function, site)
-    if type(function) is type("".format) and function.__name__ == "format" and type(function.__self__) is str:
+    if type(function) is types.BuiltinMethodType and function.__name__ == "format" and type(function.__self__) is str:
         return functools.partial(format_with, function, is_message)
     converted = converted_form(function)
-    if site[0] in session.current().plan.isolated_calls and not str(getattr(function, "__module__", "")).startswith("jax."):
+    if site[0] in session.current().plan.isolated_calls and not str(getattr(function, "__module__", "")).startswith(
+        "jax."
+    ):
         return functools.partial(_isolated_call, Site(*site[:2]), function, converted)
     return converted
 

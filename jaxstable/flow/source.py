@@ -50,7 +50,9 @@ class Source:
         yield "module", [self._tree]
         # IPython compiles a cell one statement at a time, which changes the bytecode of calls on imports.
         yield "cell", [ast.Module([statement], []) for statement in self._tree.body]
-        if "_pytest.assertion.rewrite" in sys.modules and "@pytest_ar" in {n for c in nested_code(code) for n in c.co_names}:
+        if "_pytest.assertion.rewrite" in sys.modules and "@pytest_ar" in {
+            n for c in nested_code(code) for n in c.co_names
+        }:
             tree = copy.deepcopy(self._tree)
             sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, self._text.encode(), self._filename)
             yield "pytest", [tree]
@@ -74,11 +76,12 @@ class Source:
         while pending:
             node, class_name = pending.pop()
             if isinstance(node, ast.FunctionDef):
-                first_line = min(each.lineno for each in (node, *node.decorator_list))
+                first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if (node.name, first_line) == (code.co_name, code.co_firstlineno):
                     matches.append(Found(node, class_name, self))
             elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
-                if spans and all(_is_within(span, node) for span in spans):
+                is_inside = all(_is_within(span, node) for span in spans)
+                if spans and is_inside:
                     matches.append(Found(node, class_name, self))
             inside = node.name if isinstance(node, ast.ClassDef) else class_name
             pending += [(child, inside) for child in ast.iter_child_nodes(node)]

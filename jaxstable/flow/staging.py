@@ -38,7 +38,9 @@ class Traced:
 
 
 def _convert_linen_method(call: Any, args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
-    is_innermost = type(call) is functools.partial and call.func is getattr(context.orig_method, "func", context.orig_method)
+    is_innermost = type(call) is functools.partial and call.func is getattr(
+        context.orig_method, "func", context.orig_method
+    )
     return (runtime.converted_form(call) if is_innermost and session.is_active() else call)(*args, **kwargs)
 
 
@@ -81,7 +83,9 @@ def trace(
         except RecursionError as error:
             raise ControlFlowError(paths.too_deep(str(_definition_site(fun, error)))) from None
         except (Refusal, Exception) as error:
-            needs_values = isinstance(error, NeedsValue) or (isinstance(error, Exception) and failures.is_tracing_mistake(error))
+            needs_values = isinstance(error, NeedsValue) or (
+                isinstance(error, Exception) and failures.is_tracing_mistake(error)
+            )
             if first_error is None and not (needs_values and current.number_sites):
                 raise _for_the_user(error) from error.__cause__
             first_error = first_error or error
@@ -112,7 +116,9 @@ def _definition_site(fun: Any, error: BaseException) -> Any:
     return sites[-1] if sites else fun
 
 
-def _trace_once(fun: Any, args: tuple, kwargs: dict[str, Any], traced_arguments: Collection[int | str] | None) -> Traced:
+def _trace_once(
+    fun: Any, args: tuple, kwargs: dict[str, Any], traced_arguments: Collection[int | str] | None
+) -> Traced:
     current, converted = session.current(), runtime.converted_form(fun)
 
     def own_copy(key: int | str, value: Any) -> Any:
@@ -120,7 +126,10 @@ def _trace_once(fun: Any, args: tuple, kwargs: dict[str, Any], traced_arguments:
         return jax.tree.map(lambda leaf: leaf, value, is_leaf=flax_rules.is_nnx_node) if is_traced else value
 
     def run() -> Exit:
-        return Exit("return", converted(*map(own_copy, range(len(args)), args), **{k: own_copy(k, v) for k, v in kwargs.items()}))
+        return Exit(
+            "return",
+            converted(*map(own_copy, range(len(args)), args), **{k: own_copy(k, v) for k, v in kwargs.items()}),
+        )
 
     scope = Scope([fun], (args, kwargs))
     if scope.snapshot.consumable and current.plan != Plan():
@@ -162,7 +171,9 @@ def _trace_once(fun: Any, args: tuple, kwargs: dict[str, Any], traced_arguments:
 def _where_paths_part(exploration: Exploration, merges: Sequence[Merge]) -> str:
     """The first decision at which two paths with different results go different ways."""
     firsts = [each.outcomes[0] for each in merges[:2]]
-    chosen = [path for path in exploration.paths if any(outcome is first for outcome in path.outcomes for first in firsts)]
+    chosen = [
+        path for path in exploration.paths if any(outcome is first for outcome in path.outcomes for first in firsts)
+    ]
     if len(chosen) < 2:
         chosen = exploration.paths[:2]
     parting = [a.where for a, b in zip(chosen[0].decisions, chosen[-1].decisions) if a.answer != b.answer]

@@ -26,14 +26,14 @@ def run_loop(step: Any, first: State, carried: slice, bound: int | None, where: 
     devices.refuse_divergent(step.eqns, axes, where)
     shared = devices.collectives(step.eqns, devices.untyped_axes())
     consts = [devices.vary_differentiable(const, axes) for const in step.consts]
-    avals = [aval.update(manual_axis_type=aval.mat.update(varying=aval.mat.varying | axes)) for aval in step.out_avals]
 
     def settle(state: State) -> State:
         go, code = state.go, state.code
         if shared:
             go, disagree, error = devices.agree(go, shared, where)
             code = first_failure(code, jnp.where(disagree, np.int32(failures.code_of(error)), np.int32(0)))
-        go, code, *outputs = map(jaxprs.conform, (go.astype(bool), code, *state.outputs), avals)
+        typed = map(jaxprs.conform, (go.astype(bool), code, *state.outputs), step.out_avals)
+        go, code, *outputs = (jaxprs.vary(value, axes) for value in typed)
         return State(go, code, outputs)
 
     def iterate(consts: Sequence[Any], state: State) -> State:
