@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from jaxstable import compat, origins
+from jaxstable.capture import objects
 from jaxstable.origins import Site
 
 _LAX_WRAPPERS = {name: f"stable_{name}" for name in ("scan", "while_loop", "fori_loop", "cond", "switch", "map")}
@@ -38,6 +39,7 @@ def current_call() -> Call:
         elif function is None and (dispatched := compat.python_dispatch_in(frame)):
             function, types = dispatched
             wrapper = None if is_jaxs_operation(function) else "stable_jit"
+            wrapper = "stable_shard_map" if _is_shard_map(function) else wrapper
     return Call(wrapper, function, types, is_eager, outer_site or origins.user_site())
 
 
@@ -46,6 +48,13 @@ def is_jaxs_operation(function: Any) -> bool:
     return getattr(function, "_apply_primitive", False) or (
         module.startswith("jax.") and not hasattr(function, "__wrapped__")
     )
+
+
+def _is_shard_map(function: Any) -> bool:
+    """`jax.shard_map` returns its own function behind the one that filters tracebacks."""
+    cells = getattr(function, "__closure__", None) or ()
+    inner = [getattr(objects.read(cell, objects.CONTENTS), "__code__", None) for cell in cells]
+    return any(code and origins.is_jax_file(code.co_filename) and "shard_map" in code.co_qualname for code in inner)
 
 
 class Advisor:

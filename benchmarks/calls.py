@@ -1,0 +1,132 @@
+"""The cost of one call, against the best hand-written JAX, the code as people write it, and other wrappers."""
+
+import functools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from timing import side_by_side
+
+from jaxstable import cond_dispatch, stable_jit, stable_scan, stable_shard_map
+
+VECTOR, WEIGHTS, ROWS = jnp.ones(8), jnp.linspace(0, 1, 8), jnp.ones((5, 8))
+
+
+def neuron(w, x):
+    return jnp.tanh(w * x)
+
+
+def closure_over(w):
+    return lambda x: jnp.tanh(w * x)
+
+
+def rnn(scan, w):
+    return scan(lambda h, x: (jnp.tanh(w * h + x), h.sum()), VECTOR, ROWS)
+
+
+def bound(function, *args):
+    return lambda: function(*args)
+
+
+def functions():
+    by_hand = bound(jax.jit(neuron), WEIGHTS, VECTOR)
+    yield side_by_side("kept function", "jax.jit", bound(stable_jit(neuron), WEIGHTS, VECTOR), by_hand)
+
+    def wrapped_anew(jit):
+        return lambda: jit(closure_over(WEIGHTS))(VECTOR)
+
+    yield side_by_side("new closure", "jax.jit, hoisted by hand", wrapped_anew(stable_jit), by_hand)
+    yield side_by_side("new closure", "jax.jit, as written", wrapped_anew(stable_jit), wrapped_anew(jax.jit))
+    ours = bound(rnn, stable_scan, WEIGHTS)
+    yield side_by_side("scan", "jax.jit around lax.scan", ours, bound(jax.jit(lambda w: rnn(lax.scan, w)), WEIGHTS))
+    yield side_by_side("scan", "lax.scan, as written", ours, bound(rnn, lax.scan, WEIGHTS))
+
+
+def branches():
+    def python_if(w, x):
+        return neuron(w, x) if x.sum() > 0 else -x
+
+    def lax_cond(w, x):
+        return lax.cond(x.sum() > 0, functools.partial(neuron, w), jnp.negative, x)
+
+    def blocking(function, *args):
+        return lambda: function(*args).block_until_ready()
+
+    ours, host = (bound(cond_dispatch(python_if, mode=mode), WEIGHTS, VECTOR) for mode in ("device", "host"))
+    yield side_by_side("branch", "jax.jit around lax.cond", ours, bound(jax.jit(lax_cond), WEIGHTS, VECTOR))
+    yield side_by_side("branch, host mode", "device mode", host, ours)
+    mesh = Mesh(np.array(jax.devices()), ("d",))
+    specs = dict(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    x = jax.device_put(jnp.ones(2 * mesh.size), NamedSharding(mesh, P("d")))
+    ours, theirs = stable_shard_map(python_if, **specs), jax.jit(jax.shard_map(lax_cond, **specs))
+    yield side_by_side("shard_map", "jit(shard_map(lax.cond))", blocking(ours, x, x), blocking(theirs, x, x))
+
+
+class Stack(nn.Module):
+    layers: int
+    width: int = 8
+
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(self.layers):
+            x = nn.relu(nn.Dense(self.width)(x))
+        return x
+
+
+def linen():
+    for layers in (1, 100):
+        model = Stack(layers)
+        variables = model.init(jax.random.key(0), VECTOR)
+        calls = (bound(jit(model.apply), variables, VECTOR) for jit in (stable_jit, jax.jit))
+        yield side_by_side(f"linen apply, {layers} layers", "jax.jit(apply)", *calls)
+
+
+def other_wrappers():
+    def nnx_trainer(jit):
+        @jit
+        def step(model, optimizer):
+            optimizer.update(model, nnx.grad(lambda m: m(VECTOR).sum())(model))
+            return optimizer.step[...]
+
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=rngs) for _ in range(16)))
+        return bound(step, model, nnx.Optimizer(model, optax.adam(1e-4), wrt=nnx.Param))
+
+    yield side_by_side("NNX train step, 16 layers", "nnx.jit", nnx_trainer(stable_jit), nnx_trainer(nnx.jit))
+    mlp = eqx.nn.MLP(8, 8, width_size=8, depth=8, key=jax.random.key(0))
+    calls = (bound(jit(lambda model, x: model(x)), mlp, VECTOR) for jit in (stable_jit, eqx.filter_jit))
+    yield side_by_side("Equinox MLP, 9 layers", "eqx.filter_jit", *calls)
+
+
+def whole_steps():
+    def gradient_of(model, x):
+        return jax.grad(lambda variables: model.apply(variables, x).sum())
+
+    small = Stack(8)
+    variables = small.init(jax.random.key(0), VECTOR)
+
+    def cold(jit):
+        jax.clear_caches()
+        return jit(gradient_of(small, VECTOR))(variables)
+
+    yield side_by_side("first call", "jax.jit, cold", bound(cold, stable_jit), bound(cold, jax.jit), 6)
+    large, batch = Stack(4, width=512), jnp.ones((256, 512))
+    weights = large.init(jax.random.key(0), batch)
+
+    def step(variables, x):
+        return gradient_of(large, x)(variables)
+
+    calls = (bound(jit(step), weights, batch) for jit in (stable_jit, jax.jit))
+    yield side_by_side("compute-heavy step", "jax.jit", *calls, 8)
+
+
+def run():
+    for group in (functions, branches, linen, other_wrappers, whole_steps):
+        yield from group()
