@@ -57,6 +57,13 @@ def test_changing_shapes_are_not_blamed_on_the_function():
     assert "tokens: float32[2] -> float32[3]" in row_for(call, report)
 
 
+def test_eager_operations_are_named_as_such():
+    call = lambda: jnp.arctan(np.ones(101, "float32"))
+    with js.watch() as report:
+        call()
+    assert "Eager operations" in row_for(call, report)
+
+
 def test_our_own_compiles_carry_their_explanation():
     fast = js.stable_jit(lambda tokens: tokens * 61)
     call = lambda size: fast(np.ones(size, "float32"))

@@ -66,6 +66,8 @@ class Advisor:
     def advise(self, call: Call, name: str) -> str:
         if call.is_eager_shard_map:
             return _EAGER_SHARD_MAP
+        if call.wrapper is None:
+            return ""
         reference, seen = self._earlier.get((call.site, name), (None, {}))
         previous, is_repeat = next(reversed(seen), None), call.types in seen
         seen[call.types] = None
@@ -74,14 +76,11 @@ class Advisor:
         except TypeError:
             self._earlier[call.site, name] = None, seen
         if previous is None:
-            first_time = f"First compile here. If the function is made again on each call, use {call.wrapper}."
-            return first_time if call.wrapper else ""
+            return f"First compile here. If the function is made again on each call, use {call.wrapper}."
         if not is_repeat:
             changes = [f"{label}: {old} -> {new}" for (_, old), (label, new) in zip(previous, call.types) if old != new]
             cause = "; ".join(changes[:3]) or "The arguments changed"
             return f"{cause}. Keep shapes and dtypes fixed, by padding if need be."
-        if call.wrapper is None:
-            return "An eager operation compiles again for new parameters. Put this code under stable_jit."
         if call.wrapper == "stable_jit" and reference is not None and reference() is call.function:
             return "A static argument, a sharding or a setting changed. stable_jit can explain() which."
         return f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."

@@ -10,17 +10,21 @@ from jaxstable.origins import Site
 
 _HEADINGS = ("seconds", "compiles", "where", "function", "advice")
 _MAX_ROWS = 20
-_MAX_NAMES = 3
+_MAX_NAMES = 2
+_EAGER = "Eager operations, each compiled once per shape. stable_jit would make them one program."
 
 
 @dataclasses.dataclass
 class Row:
     site: Site
-    functions: dict[str, int] = dataclasses.field(default_factory=dict)
+    functions: dict[str, str] = dataclasses.field(default_factory=dict)  # the latest advice for each
     compiles: int = 0
     slow_calls: int = 0  # that left JAX's C++ dispatch without compiling
     seconds: float = 0.0
-    advice: str = ""
+
+    @property
+    def advice(self) -> str:
+        return " ".join(dict.fromkeys(filter(None, self.functions.values()))) or _EAGER
 
     def cells(self) -> tuple[str, ...]:
         names = ", ".join(list(self.functions)[:_MAX_NAMES]) + ", ..." * (len(self.functions) > _MAX_NAMES)
@@ -47,11 +51,10 @@ class Report:
     def _add(self, site: Site, function: str, seconds: float, advice: str, compiled: bool) -> None:
         with self._lock:
             row = self._rows.setdefault((site._replace(function=""), compiled), Row(site))
-            row.functions[function] = row.functions.get(function, 0) + 1
+            row.functions[function] = advice
             row.compiles += compiled
             row.slow_calls += not compiled
             row.seconds += seconds
-            row.advice = advice or row.advice
             self.compiles += compiled
             self.seconds += seconds * compiled
 
