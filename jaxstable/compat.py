@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import jax.extend.source_info_util
-from jax._src import api_util, config, core, pjit, shard_map, tree_util
+import numpy as np
+from jax._src import api_util, config, core, dtypes, pjit, shard_map, tree_util
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.sharding_impls import UnspecifiedValue
 from jaxlib import _jax
@@ -144,6 +145,21 @@ def trace_cache_misses() -> tuple[int, int]:
     caches: list[Any] = [getattr(sys.modules.get(module), name, None) for module, name in _OTHER_TRACE_CACHES]
     others = sum(cache.cache_info().misses for cache in caches if hasattr(cache, "cache_info"))
     return partial_eval.trace_to_jaxpr.cache_info().misses, others
+
+
+def reduction_cache_misses() -> int:
+    """Traces stored so far by `lax.reduce`, `.at[].apply` and the like, mostly of JAX's own functions."""
+    lax = sys.modules["jax._src.lax.lax"]
+    return lax._reduction_jaxpr.cache_info().misses + lax._variadic_reduction_jaxpr.cache_info().misses
+
+
+def refresh_narrowed_copy(array: np.ndarray) -> None:
+    """JAX keeps the 32-bit copy of a 64-bit NumPy array by identity, for as long as any jaxpr holds it."""
+    if array.dtype != dtypes.canonicalize_dtype(array.dtype):
+        with np.errstate(all="ignore"):
+            narrowed = np.asarray(dtypes.canonicalize_value(array))
+            if narrowed.shape == array.shape and narrowed.flags.writeable:
+                np.copyto(narrowed, array, casting="unsafe")
 
 
 def functions_traced_under(token: object) -> list[Any]:

@@ -29,6 +29,7 @@ _HIGHER_ORDER = ("ufunc_api", "vectorize", "control_flow", "optimize", "sparse",
 
 class _Counts(threading.local):
     own_traces = 0
+    unlisted = 0
 
 
 _counts = _Counts()
@@ -38,9 +39,14 @@ def count_own_trace() -> None:
     _counts.own_traces += 1
 
 
+def count_unlisted_trace() -> None:
+    """Note that JAX may have cached one of the user's functions where we cannot see it."""
+    _counts.unlisted += 1
+
+
 def _misses() -> tuple[int, int]:
     listed, unlisted = compat.trace_cache_misses()
-    return listed - _counts.own_traces, unlisted
+    return listed - _counts.own_traces, unlisted + _counts.unlisted
 
 
 def _cannot_go_stale(function: Any) -> bool:

@@ -18,7 +18,20 @@ CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 def trace(function: Callable, *args: Any) -> Any:
     """The closed jaxpr of a function that is used for nothing else."""
     fresh.count_own_trace()
-    return jax.make_jaxpr(function)(*args)
+    before, closed = compat.reduction_cache_misses(), None
+    try:
+        closed = jax.make_jaxpr(function)(*args)
+        return closed
+    finally:
+        if compat.reduction_cache_misses() != before and (closed is None or _has_users_reduction(closed)):
+            fresh.count_unlisted_trace()
+
+
+def _has_users_reduction(closed: Any) -> bool:
+    return any(
+        eqn.primitive.name in ("reduce", "reduce_window", "scatter") and any(subjaxprs(eqn))
+        for eqn in nested_equations(closed.eqns)
+    )
 
 
 def subjaxprs(eqn: Any) -> Iterator[Any]:

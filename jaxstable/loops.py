@@ -1,6 +1,5 @@
 """Replacements for the control flow of `jax.lax`, with the same signatures."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from jaxstable.wrapper import Shortcut
 
 Carry = TypeVar("Carry")
 _UNSET: Any = object()
+_WERE_CONCRETE = "traced to save compiles"
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -65,6 +65,8 @@ _CARRY = "the carry before and after a step"
 
 
 class _Lax(Transform):
+    carries_scalars = True
+
     def __init__(self, name: str, run: Callable, original: Callable, names: str, static: int, callables: int = 0):
         self.name = self.key = name
         self._run, self._original = run, original
@@ -109,8 +111,17 @@ def _while_loop(functions: tuple, init: Any) -> Any:
     )
 
 
+def _as_python_int(bound: Any) -> Any:
+    """With concrete bounds of any type, lax gives the body a weakly typed index."""
+    if not values.is_tracer(bound):
+        return int(bound)
+    return compat.set_weak_type(bound, jax.typeof(0).dtype, True) if not bound.shape else bound
+
+
 def _fori_loop(body: Callable, init: Any, traced_bounds: Any, fixed_bounds: Any, unroll: Any) -> Any:
     carry = _Split(init, keep_scalars=True)
+    if fixed_bounds == _WERE_CONCRETE:
+        traced_bounds, fixed_bounds = tuple(map(_as_python_int, traced_bounds)), None
 
     def step(i: Any, state: Any) -> Any:
         return carry.same_statics(body(i, carry.join(state)), _CARRY)
@@ -153,7 +164,7 @@ def _map(f: Callable, xs: Any, batch_size: int | None) -> Any:
 
 
 def _plain_fori_loop(body: Callable, init: Any, traced_bounds: Any, fixed_bounds: Any, unroll: Any) -> Any:
-    lower, upper = fixed_bounds or traced_bounds
+    lower, upper = traced_bounds or fixed_bounds
     return lax.fori_loop(lower, upper, body, init, unroll=unroll)
 
 
@@ -214,8 +225,10 @@ def stable_fori_loop(
     """
     bounds = (lower, upper)
     args: tuple
-    if values.is_tracer(lower) or values.is_tracer(upper) or (unroll is None and compat.is_top_level()):
+    if values.is_tracer(lower) or values.is_tracer(upper):
         args = (init_val, bounds, None, unroll)
+    elif unroll is None and compat.is_top_level():
+        args = (init_val, bounds, _WERE_CONCRETE, unroll)
     else:
         args = (init_val, None, tuple(map(_on_host, bounds)), unroll)
     return _FORI.table(body_fun).call(body_fun, args, _NO_KEYWORDS)
@@ -224,7 +237,7 @@ def stable_fori_loop(
 def _on_host(bound: Any) -> Any:
     if not values.is_array(bound) or bound.shape:
         return bound
-    return operator.index(bound) if bound.weak_type else bound.dtype.type(operator.index(bound))
+    return bound.item() if bound.weak_type else bound.dtype.type(bound.item())
 
 
 def _operands(operands: tuple, operand: Any) -> tuple:
@@ -242,7 +255,8 @@ def stable_cond(pred: Any, true_fun: Callable, false_fun: Callable, *operands: A
 
 def stable_switch(index: Any, branches: Sequence[Callable], *operands: Any, operand: Any = _UNSET) -> Any:
     """`jax.lax.switch` that compiles once, however often its branches are made again."""
-    branches, count = tuple(branches), len(branches)
+    branches = tuple(branches)
+    count = len(branches)
     if not count:
         raise ValueError(f"{origins.user_site()}: stable_switch needs at least one branch.")
     if count not in _switches:

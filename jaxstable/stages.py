@@ -1,5 +1,6 @@
 """Ahead-of-time use of a wrapper: `trace`, `lower`, `eval_shape` and `precompile`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,9 @@ import jax
 import wrapt
 
 from jaxstable import fresh
-from jaxstable.cache import programs, results
+from jaxstable.cache import placement, programs, results
 from jaxstable.cache.entry import HEADER, Entry
-from jaxstable.cache.table import Table
+from jaxstable.cache.table import Table, table_of
 from jaxstable.capture import values
 from jaxstable.errors import ControlFlowError
 
@@ -28,9 +29,16 @@ def precompile(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> N
         entry, operands, _ = found
         with programs.same_on_every_process():
             if entry.run is entry.program.jitted:
-                entry.program.jitted.lower(*operands).compile()
+                _lower(entry.program, operands).compile()
             else:
                 entry.run.precompile(*operands)  # type: ignore[attr-defined]
+
+
+def _lower(program: programs.Program, operands: Sequence[Any]) -> Any:
+    try:
+        return program.jitted.lower(*operands)
+    except ValueError as error:
+        return program.jitted.lower(*placement.with_host_copies(error, operands, program.signature.arguments))
 
 
 def eval_shape(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -48,17 +56,18 @@ def trace(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Wrap the call in a `jax.jit` of its own, so that JAX's stages see the user's own arguments."""
     transform = table.transform
     found = _prepare(table, fun, args, kwargs)
-    if found is not None and found[0].changes_objects:
-        raise TypeError(
-            f"{table.function.title} updates NNX objects in place, which a lowered program cannot do. "
-            "Use `precompile` to compile it ahead of time."
-        )
-    constant = found[0].constant_leaves if found else set()
     declared = [
         key
         for key in (*range(len(args)), *kwargs)
         if key in transform.static or key in _from_end(transform.static, args)
     ]
+    if found is not None and found[0].changes_objects:
+        statics = {key: args[key] if type(key) is int else kwargs[key] for key in declared}  # type: ignore[index]
+        # JAX's own compiled form would drop the updates. The wrapper's call finds the same executable.
+        return _Stage(found[0].program.jitted.trace(*found[1]), functools.partial(_call_in_place, table, fun, statics))
+    if "compiler_options" in transform.jit_options:  # JAX allows them only on the outermost jit
+        table = table_of(fun, transform.without_option("compiler_options"))
+    constant = found[0].constant_leaves if found else set()
     dynamic_args = tuple(arg for n, arg in enumerate(args) if n not in declared)
     dynamic = dynamic_args, {key: value for key, value in kwargs.items() if key not in declared}
     tree: Any
@@ -89,7 +98,22 @@ def trace(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     options["donate_argnames"] = tuple(key for key in kwargs if key in transform.donated)
     kept_args, kept_kwargs = without_statics(*dynamic[0], **dynamic[1]) if any(is_static) else dynamic
     traced = jax.jit(call, **options).trace(*kept_args, **kept_kwargs)
-    return _WithStatics(traced, without_statics) if any(is_static) else traced
+
+    def run(compiled: Any, given_args: tuple, given_kwargs: dict[str, Any]) -> Any:
+        given_args, given_kwargs = without_statics(*given_args, **given_kwargs)
+        return compiled(*given_args, **given_kwargs)
+
+    return _Stage(traced, run) if any(is_static) else traced
+
+
+def _call_in_place(table: Table, fun: Any, statics: dict, _compiled: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    all_args, all_kwargs = list(args), dict(kwargs)
+    for key, value in statics.items():
+        if type(key) is int:
+            all_args.insert(key, value)
+        else:
+            all_kwargs[key] = value
+    return table.call(fun, tuple(all_args), all_kwargs)
 
 
 def _from_end(selection: Any, args: tuple) -> list[int]:
@@ -100,19 +124,18 @@ def _is_traceable(leaf: Any) -> bool:
     return values.is_jax_value(leaf) or type(leaf) is jax.ShapeDtypeStruct
 
 
-class _WithStatics(wrapt.BaseObjectProxy):
-    """One of JAX's stages, whose compiled form is called with the static leaves still in its arguments."""
+class _Stage(wrapt.BaseObjectProxy):
+    """One of JAX's stages, whose compiled form is called through `run(compiled, args, kwargs)`."""
 
-    def __init__(self, stage: Any, without_statics: Callable) -> None:
+    def __init__(self, stage: Any, run: Callable) -> None:
         super().__init__(stage)
-        self._self_strip = without_statics
+        self._self_run = run
 
-    def lower(self, **options: Any) -> "_WithStatics":
-        return _WithStatics(self.__wrapped__.lower(**options), self._self_strip)
+    def lower(self, **options: Any) -> "_Stage":
+        return _Stage(self.__wrapped__.lower(**options), self._self_run)
 
-    def compile(self, *args: Any, **options: Any) -> "_WithStatics":
-        return _WithStatics(self.__wrapped__.compile(*args, **options), self._self_strip)
+    def compile(self, *args: Any, **options: Any) -> "_Stage":
+        return _Stage(self.__wrapped__.compile(*args, **options), self._self_run)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._self_strip(*args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        return self._self_run(self.__wrapped__, args, kwargs)

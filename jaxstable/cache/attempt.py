@@ -1,6 +1,7 @@
 """One trace of a call, with a chosen set of its values replaced by tracers."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,9 @@ class Attempt:
             return request.transform.enclose(self._body, inputs, in_places, len(self.arguments))
 
         compat.name_inputs(traced, request.source, [node.label for node in self.inputs])
+        for node in request.snapshot.of_kind(Kind.NUMPY):
+            if values.is_numeric_numpy(node.value):
+                compat.refresh_narrowed_copy(node.value)
         with fresh.traces():
             self.jaxpr = jaxprs.trace(traced, *(node.value for node in self.inputs))
 
@@ -71,12 +75,13 @@ class Attempt:
         finally:
             updates = self._sort_changes(log.changes(), stand_ins)
         describer = results.Describer(request.snapshot, rebuild.copies, f"out_{transform.places_name}")
+        describer.hand_back_scalars(tracers)
         self.policy: Policy | None = staged.policy
         if staged.policy is not None:
             describer.output(staged.selector, self._own_place(None))
         self.recipes = [describer.result(result, transform.out_places) for result in staged.results]
         self._describe_updates(describer, updates, rebuild.copies)
-        self.is_plain = staged.policy is None and not self.updates and results.is_plain(staged.results[0])
+        self.is_plain = staged.policy is None and not self.updates and describer.is_plain(staged.results[0])
         self.references, self.out_places = describer.references, describer.places
         self.constants = [repr(value) for value in describer.constants if values.is_constant(value)]
         leaves, self.out_tree = jax.tree.flatten(describer.outputs[0] if self.is_plain else tuple(describer.outputs))
@@ -95,7 +100,8 @@ class Attempt:
             if change.is_read_back:
                 self.read_back = self.read_back or node.children.get(change.steps[0], node)
                 # With no code that could have made the change, it was another thread's.
-                self._undoable += [change] * (self.request.snapshot.may_write and not is_copy)
+                is_ours = self.request.snapshot.may_write or threading.active_count() == 1
+                self._undoable += [change] * (is_ours and not is_copy)
             for step in change.steps if is_copy else ():
                 value = change.after.get(step, MISSING)
                 self._tallies.append((change.record._replace(target=node.value), step, originals.get(id(value), value)))
@@ -120,6 +126,9 @@ class Attempt:
         for node, copy in copies.items():
             if node in request.donated and node not in assigned and flax_rules.is_variable(copy):
                 self.updates.append(describer.variable_update(node, copy.get_raw_value(), place_of(node)))
+
+    def changed_buffers(self) -> list[Any]:
+        return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]
 
     def undo(self) -> None:
         journal.undo(self._undoable)

@@ -1,5 +1,6 @@
 """Which captured values may become inputs of the program, and the check that Python's arithmetic is kept."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -50,6 +51,11 @@ def candidates(snapshot: Snapshot, pinned: set[Node], lessons: Lessons) -> list[
         return node.is_direct and not overloaded and node not in pinned and node.path not in lessons.needed
 
     found = [node for node in snapshot.of_kind(Kind.ARRAY) if node not in pinned]
+    if snapshot.catches_errors:  # the trace would succeed, by another path, with a tracer in its place
+        found = [node for node in found if not node.is_converted or values.is_tracer(node.value)]
+    if snapshot.tests_identity:  # two tracers for one array would make `a is b` false
+        names = collections.Counter(id(node.value) for node in found if not node.is_direct)
+        found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]
     if jax.distributed.is_initialized():
         return found  # what has varied so far may differ between processes, and their programs must not
     arrays = [node for node in snapshot.of_kind(Kind.NUMPY) if node.value.ndim and values.is_numeric_numpy(node.value)]

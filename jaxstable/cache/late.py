@@ -12,8 +12,9 @@ from typing import Any
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import objects, values
+from jaxstable.capture import objects, sorts, values
 from jaxstable.capture.bytecode import Use, summarize
+from jaxstable.capture.graph import Kind
 from jaxstable.capture.values import MISSING
 
 _MAX_OBJECTS = 5_000
@@ -60,8 +61,9 @@ class Reach:
                 self.cells.append((cell, contents))
         if is_users:
             for name, usage in summarize(function.__code__).globals.items():
-                held.append(function.__globals__.get(name))
-                if Use.WRITTEN in usage.uses:
+                held.append(found := function.__globals__.get(name, MISSING))
+                # It goes on reading this namespace, whatever another one with the same contents holds.
+                if Use.WRITTEN in usage.uses or not (found is MISSING or sorts.kind_of(found) is Kind.IDENTITY):
                     self.objects[id(function.__globals__)] = function.__globals__
         return held
 

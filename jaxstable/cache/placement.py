@@ -1,4 +1,4 @@
-"""Runs a call whose captured arrays are committed to other devices than its arguments."""
+"""Runs a call whose captured arrays are on other devices than its arguments, or share a buffer with them."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxstable import compat
 from jaxstable.cache.entry import HEADER, Entry
+from jaxstable.cache.programs import Signature
 
 
 def is_placement_error(error: ValueError) -> bool:
@@ -14,13 +15,25 @@ def is_placement_error(error: ValueError) -> bool:
 
 
 def run_with_host_copies(error: ValueError, entry: Entry, operands: Any) -> Any:
+    return entry.execute(
+        *with_host_copies(error, operands, entry.program.signature.arguments + HEADER * (not entry.is_plain))
+    )
+
+
+def with_host_copies(error: ValueError, operands: Any, start: int) -> list[Any]:
     """`jax.jit` embeds a captured array wherever it lies. As an operand it must share the arguments' devices."""
     if not is_placement_error(error) or not isinstance(operands, tuple | list):
         raise error
-    start = entry.program.signature.arguments + (0 if entry.is_plain else HEADER)
     if not any(map(_is_movable, operands[start:])):
         raise error
-    return entry.execute(*operands[:start], *(_host_copy(x) if _is_movable(x) else x for x in operands[start:]))
+    return [*operands[:start], *(_host_copy(x) if _is_movable(x) else x for x in operands[start:])]
+
+
+def apart_from_donated(operands: list[Any], signature: Signature) -> list[Any]:
+    """Copy the captured arrays that are also donated: XLA refuses to read a buffer that it may overwrite."""
+    donated, start = {id(operands[n]) for n in signature.donated}, signature.arguments
+    captured = [x.copy() if id(x) in donated and type(x) is compat.ArrayImpl else x for x in operands[start:]]
+    return operands[:start] + captured
 
 
 def _is_movable(array: Any) -> bool:

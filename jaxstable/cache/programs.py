@@ -33,13 +33,16 @@ class ContextChanged(ValueError):
 class _Substitute(jaxprs.Interpreter):
     """Reads the chosen constants from `carried`, and drops derivative rules that will never run."""
 
-    def __init__(self, positions: dict[int, int], carried: Sequence[Any], ignore_rules: bool) -> None:
-        self.positions, self.carried, self.ignore_rules = positions, carried, ignore_rules
+    def __init__(self, positions: dict[int, int], carried: Sequence[Any], ignore_rules: bool, copies: bool) -> None:
+        self.positions, self.carried, self.ignore_rules, self.copies = positions, carried, ignore_rules, copies
+
+    def _must_copy(self, literal: Any) -> bool:
+        return self.copies and isinstance(literal, np.ndarray) and literal.dtype != jax.dtypes.float0
 
     def constant(self, source: Any, value: Any, aval: Any) -> Any:
         position = self.positions.get(id(source))
         if position is None:
-            return value
+            return jaxprs.conform(np.array(value), aval) if self._must_copy(value) else value
         carried = self.carried[position]
         return jaxprs.conform(carried, aval) if isinstance(aval, jax.core.ShapedArray) else carried
 
@@ -52,7 +55,7 @@ class _Substitute(jaxprs.Interpreter):
 
     def _changes(self, jaxpr: Any) -> bool:
         inner = fingerprint.of_inner(jaxpr, self.ignore_rules)
-        has_holes = any(id(literal) in self.positions for literal in inner.literals)
+        has_holes = any(id(each) in self.positions or self._must_copy(each.val) for each in inner.literals)
         return has_holes or bool(inner.slots) or (self.ignore_rules and bool(inner.rules))
 
 
@@ -69,8 +72,11 @@ class Program:
         self.executors: dict[Hashable, Callable] = {}
         self._name = name
 
-    def stage(self, closed: Any, found: Fingerprint, operands: Sequence[Any], ignore_rules: bool) -> None:
-        """Trace the jaxpr into this program's own, which holds none of the caller's arrays."""
+    def stage(self, closed: Any, found: Fingerprint, operands: Sequence[Any], ignore_rules: bool, copies: bool) -> None:
+        """Trace the jaxpr into this program's own, which holds none of the caller's arrays.
+
+        `copies` is for a trace that read a 0-d NumPy array: its literal aliases the user's buffer.
+        """
         signature, count = self.signature, self.signature.arguments
         positions = {id(slot.source): n for n, slot in enumerate(found.slots) if type(slot.source) is not int}
         for literal, hole in zip(found.literals, self.holes):
@@ -82,7 +88,7 @@ class Program:
             for slot, value in zip(found.slots, inputs[count:]):
                 if type(slot.source) is int:
                     args[slot.source] = value
-            return _Substitute(positions, inputs[count:], ignore_rules).run(closed, *args)
+            return _Substitute(positions, inputs[count:], ignore_rules, copies).run(closed, *args)
 
         evaluate: list[Callable] = [evaluate_original]
 
@@ -118,7 +124,7 @@ class Program:
 
     def scalars(self, found: Fingerprint) -> list[np.ndarray]:
         by_hole = {hole: literal for hole, literal in zip(self.holes, found.literals) if hole is not None}
-        return [np.asarray(by_hole[hole].val, by_hole[hole].aval.dtype) for hole in range(len(by_hole))]
+        return [np.array(by_hole[hole].val, by_hole[hole].aval.dtype) for hole in range(len(by_hole))]
 
 
 def same_on_every_process() -> contextlib.AbstractContextManager:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxstable import compat, origins
 from jaxstable.cache import places
-from jaxstable.capture import arguments, flax_rules, objects, values
+from jaxstable.capture import arguments, equinox_rules, flax_rules, objects, values
 from jaxstable.capture.graph import Kind, Node, Snapshot
 from jaxstable.capture.journal import Change
 from jaxstable.capture.objects import SLOT, Parts
@@ -49,7 +49,8 @@ class Describer:
         self.places: list[Any] = []  # one for each of their leaves
         self.references: list[Node] = []
         self.constants: list[Any] = []
-        self._option = option
+        self._option, self._snapshot = option, snapshot
+        self._scalars: dict[tuple[type, Any, int], Node] = {}
         # An object of unknown origin may be the user's own, and is then handed back as it is.
         self._copies_containers = snapshot.obstacle is None
         skipped = (Kind.CONSTANT, Kind.SCALAR, Kind.TREE, Kind.INPUT, Kind.ALIAS, Kind.TRUSTED)
@@ -59,6 +60,40 @@ class Describer:
         self._described: list[Any] = []  # keeps the ids above from being reused
         self._place_of: Callable[[Any], Any] = lambda _: None
 
+    def hand_back_scalars(self, tracers: Mapping[Node, Any]) -> None:
+        """Keep as Python the scalars that come back in the field they came in, where an array would not do.
+
+        Otherwise `model = step(model)` would work once, and then fail on a flag that has become an array.
+        """
+        for node in self._snapshot.of_kind(Kind.SCALAR):
+            parent = node.parent
+            if parent is None or parent.parent is None or parent.kind is not Kind.TREE:
+                continue
+            if node not in tracers or equinox_rules.is_module(parent.value):
+                stand_in = tracers.get(node, node.value)
+                self._scalars[type(parent.value), arguments.branches(parent).index(node), id(stand_in)] = node
+
+    def _scalar(self, parent: Any, position: int, child: Any) -> Node | None:
+        return self._scalars.get((type(parent), position, id(child)))
+
+    def is_plain(self, value: Any) -> bool:
+        """Whether the whole value can be one output of the program."""
+        if not is_plain(value):
+            return False
+        if not self._scalars or value is None or values.is_jax_value(value):
+            return True
+        children = enumerate(compat.flatten_one_level(value)[0])
+        return all(self._scalar(value, n, child) is None and self.is_plain(child) for n, child in children)
+
+    def _child(self, parent: Any, position: int, child: Any, place: Any) -> Recipe:
+        node = self._scalar(parent, position, child)
+        if node is None and type(child) in values.PYTHON_SCALARS and equinox_rules.is_own_layer(parent):
+            return self._object(child)
+        if node is None:
+            return self.result(child, place)
+        reference = self._reference(node)
+        return lambda call: call.references[reference]
+
     def output(self, value: Any, place: Any) -> Recipe:
         position = len(self.outputs)
         self.outputs.append(value)
@@ -66,7 +101,7 @@ class Describer:
         return lambda call: call.outputs[position]
 
     def result(self, value: Any, place: Any) -> Recipe:
-        if is_plain(value):
+        if self.is_plain(value):
             return self.output(value, place)
         cls = type(value)
         if flax_rules.is_nnx_node(value) or not compat.is_tree_node(cls):
@@ -75,7 +110,8 @@ class Describer:
             return self._object(value)
         children, metadata = compat.flatten_one_level(value)
         children = list(children)
-        parts = list(map(self.result, children, places.split(place, value, len(children), self._option)))
+        spread = places.split(place, value, len(children), self._option)
+        parts = [self._child(value, n, child, each) for n, (child, each) in enumerate(zip(children, spread))]
         self._place_of = lambda _: None
         get_metadata = self._object(metadata)
         return lambda call: compat.unflatten_one_level(cls, get_metadata(call), [part(call) for part in parts])
@@ -105,9 +141,14 @@ class Describer:
             self._recipes[key] = functools.partial(_remake, key, type(value), parts)
             parts.update(self._parts(objects.contents(value)))
         else:
-            make, parts = objects.maker(value), self._parts(objects.contents(value))
+            make, parts = objects.maker(value, self._real_globals(value)), self._parts(objects.contents(value))
             self._recipes[key] = lambda call: make(_follow(parts, call))
         return self._recipes[key]
+
+    def _real_globals(self, value: Any) -> dict[str, Any] | None:
+        """For a function that the trace made under a copy of the user's globals, the original."""
+        node = self._known.get(id(value.__globals__)) if type(value) is types.FunctionType else None
+        return None if node is None or node.value is value.__globals__ else node.value
 
     def _parts(self, parts: Parts) -> dict[objects.Step, Recipe]:
         return {step: self._object(part) for step, part in parts.items()}
@@ -122,6 +163,8 @@ class Describer:
             seen.add(id(value))
             node = self._known.get(id(value))
             if values.is_tracer(value) or (node is not None and node.kind is not Kind.IDENTITY):
+                return True
+            if self._real_globals(value) is not None:
                 return True
             if node is not None or not _is_ordinary(value):
                 continue
@@ -150,7 +193,7 @@ class Describer:
     def variable_update(self, node: Node, value: Any, place: Any) -> Callable[[Call], None]:
         position, recipe = self._reference(node), self.result(value, place)
         assign = objects.class_attribute(type(node.value), flax_rules.VARIABLE_VALUE).__set__
-        if is_plain(value):  # the usual case, once for each parameter of a model
+        if self.is_plain(value):  # the usual case, once for each parameter of a model
             output = len(self.outputs) - 1
             return lambda call: assign(call.references[position], call.outputs[output])
         return lambda call: assign(call.references[position], recipe(call))

@@ -40,7 +40,10 @@ def _hint(miss: Miss) -> Hashable:
         return miss.check, found.shape, found.dtype
     if type(found) is tuple and not values.is_constant(found):  # a trace context
         return miss.check, tuple(map(id, found))
-    return miss.check, hash(found) if values.is_constant(found) else id(found)
+    try:
+        return miss.check, hash(found) if values.is_constant(found) else id(found)
+    except TypeError:  # such as a slice
+        return miss.check
 
 
 class Table:
@@ -179,7 +182,7 @@ class Table:
     def _parameter_names(self, fun: Any) -> Sequence[str]:
         if self.transform.parameter_names is not None:
             return self.transform.parameter_names
-        shape = type(fun), len(fun.args) if isinstance(fun, functools.partial) else 0
+        shape = id(type(fun)), len(fun.args) if isinstance(fun, functools.partial) else 0
         if shape not in self._names:
             try:
                 parameters = list(inspect.signature(fun).parameters.values())
@@ -208,12 +211,17 @@ class Table:
         gave_up = snapshot.over_budget and not any(node.stateful for node in snapshot.nodes)
         self.lessons.overruns = (self.lessons.overruns + 1) * gave_up
         traced = Tracing(Request(self.transform, snapshot, function.source, compat.is_top_level()), self.lessons)
+        if traced.overwrote_a_const():
+            traced.attempt.undo()
+            return None
         sources = entries.sources_of(traced)
         program, is_new = self._program(traced, sources)
         sources += program.scalars(traced.fingerprint)
         entry = Entry()
         entry.attach(traced, program)
         obstacle = entry.build_guard(traced, sources)
+        if obstacle is None and type(entry.guard(fun, args, kwargs, _collect)) is Miss:
+            obstacle = "something that it reads changed during the trace, or is made anew at every read"
         entry.table = self
         if obstacle is None:
             entry.guard.__globals__["entry"] = values.reference(entry)
@@ -223,7 +231,7 @@ class Table:
         wants_facts = is_new or obstacle is None
         facts = misses.facts_of(snapshot, set(traced.attempt.inputs), self.transform.key) if wants_facts else {}
         function.record(is_new, facts, obstacle)
-        operands = entries.operands_of(sources)
+        operands = placement.apart_from_donated(entries.operands_of(sources), program.signature)
         if not entry.is_plain:
             operands = [fun, args, kwargs, tuple(node.value for node in traced.attempt.references), *operands]
         return entry, operands
@@ -239,7 +247,9 @@ class Table:
             if program is not None:
                 return program, False
             program = function.programs.plan(function.name, key, signature)
-        program.stage(traced.attempt.jaxpr, found, entries.operands_of(sources) + program.scalars(found), ignore_rules)
+        operands = entries.operands_of(sources) + program.scalars(found)
+        has_scalar_buffers = any(not node.value.ndim for node in traced.request.snapshot.of_kind(Kind.NUMPY))
+        program.stage(traced.attempt.jaxpr, found, operands, ignore_rules, has_scalar_buffers)
         _listen_for_compiles()
         if is_shareable:
             with functions.lock:

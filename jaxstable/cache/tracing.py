@@ -12,10 +12,11 @@ from jaxstable import jaxprs, origins
 from jaxstable.cache import fingerprint, hoisting, late
 from jaxstable.cache.attempt import Attempt, Request, argument_nodes
 from jaxstable.cache.hoisting import Lessons
-from jaxstable.capture import objects, values
+from jaxstable.capture import equinox_rules, objects, values
 from jaxstable.capture.graph import Kind, Node
 
-_MAX_TRIED_ONE_BY_ONE = 8
+_MAX_TRIED_ONE_BY_ONE = 4  # from each end
+_MAX_BISECTIONS = 48  # each is a trace, and a value left static is only slower
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError)
 
 
@@ -49,9 +50,15 @@ class Tracing:
         self._constant = {
             node for node in (*self._arguments, *self._captured) if _has_value(node) and self._starts_constant(node)
         }
+        self._constant |= equinox_rules.filtered_scalars(snapshot) - request.pinned
         if only is not None:
             self._constant = {node for node in (*self._arguments, *self._captured) if node.path not in only}
-        elif snapshot.obstacle or lessons.writes or request.top_level in lessons.runs_late:
+        elif (
+            snapshot.obstacle
+            or lessons.writes
+            or request.top_level in lessons.runs_late
+            or snapshot.rebinds_a_global_that_it_reads()
+        ):
             self._stop_hoisting()
         self.attempt = self._search()
         while self._must_retrace():
@@ -65,6 +72,12 @@ class Tracing:
             or bool(self._loop_bounds())
         )
 
+    def overwrote_a_const(self) -> bool:
+        """Whether the function wrote to a NumPy buffer that the jaxpr aliases, so that its value is lost."""
+        buffers = self.attempt.changed_buffers() if self.request.snapshot.consumable is None else []
+        consts = [slot.value for slot in self.fingerprint.slots if not values.is_array(slot.value)]
+        return any(np.may_share_memory(buffer, const) for buffer in buffers for const in consts if const is not None)
+
     def _starts_constant(self, node: Node) -> bool:
         request = self.request
         if node.path in self._lessons.needed:
@@ -74,7 +87,7 @@ class Tracing:
         transform = request.transform
         # A second attempt would advance an iterator twice, so the first must be the one that works.
         return (
-            request.snapshot.consumable is not None
+            (request.snapshot.consumable is not None and not transform.carries_scalars)
             or (transform.is_mapped and request.places.get(node) is None)
             or (transform.keeps_integers and not request.top_level and _is_integral(node.value))
         )
@@ -115,25 +128,38 @@ class Tracing:
     def _fallbacks(self, errors: list[Exception]) -> Iterator[set[Node]]:
         """Sets of values whose treatment to reverse, most promising first."""
         if self.request.snapshot.consumable is not None:
-            scalars = {node for node in self._constant if node.kind is Kind.SCALAR}
-            yield from [scalars] * (bool(scalars) and isinstance(errors[0], AttributeError))
+            static = {node for node in self._constant if node.kind is Kind.SCALAR}
+            yield from [static] * (bool(static) and isinstance(errors[0], AttributeError))
             return
         traced = [n for n in (*self._arguments, *self._captured) if n not in self._constant and _has_value(n)]
         likely = {node for node in traced if node.kind is not Kind.SCALAR or _is_integral(node.value)}
-        if likely:
-            yield likely
-        if len(likely) < len(traced):
-            yield set(traced)
-        if 1 < len(traced) <= _MAX_TRIED_ONE_BY_ONE and len({type(error) for error in errors}) > 1:
-            yield from ({node} for node in traced)
+        tried: list[set[Node]] = [set()]
+
+        def untried(*choices: set[Node]) -> Iterator[set[Node]]:
+            for choice in choices:
+                if choice not in tried:
+                    tried.append(choice)
+                    yield choice
+
+        yield from untried(likely, set(traced))
+        # What plain JAX does: every argument traced, whatever earlier calls needed, and nothing else.
+        captured = set(traced).intersection(self._captured)
+        fixed = [node for node in self._arguments if node in self._constant and not self.request.transform.is_mapped]
+        yield from untried(*({node} for node in fixed[-_MAX_TRIED_ONE_BY_ONE:]), captured | set(fixed))
+        # Some scalars must be static while others, such as a loop counter, must not.
+        scalars = [node for node in traced if node not in captured]
+        if len({type(error) for error in errors}) > 1:
+            for node in scalars[:_MAX_TRIED_ONE_BY_ONE] + scalars[-_MAX_TRIED_ONE_BY_ONE:]:
+                yield from untried(captured | {node}, likely - {node}, set(traced) - {node})
 
     def _keep_fewest(self, attempt: Attempt, extra: set[Node]) -> Attempt:
-        if extra <= self._constant:
-            self._constant -= extra
-            return attempt
+        released = extra & self._constant
+        self._constant, extra = self._constant - released, extra - released
         ordered = sorted(extra, key=lambda node: node.index)
         groups = _halves(ordered)
-        while groups:
+        for _ in range(_MAX_BISECTIONS):
+            if not groups:
+                break
             group = groups.pop()
             if len(group) == len(extra):  # tracing all that is left has failed before
                 groups += _halves(group)

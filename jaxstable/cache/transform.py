@@ -46,6 +46,7 @@ class Transform:
     is_mapped = False
     # Whether Python ints and bools stay Python under an outer trace, where they cost no compile.
     keeps_integers = False
+    carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
     takes_self = False  # whether `in_places` may start with an entry for the instance of a bound method
 
     def bound(self) -> "Transform":
@@ -58,6 +59,12 @@ class Transform:
         )
         bound.takes_self = 0 not in self.static
         return bound
+
+    def without_option(self, name: str) -> "Transform":
+        reduced = copy.copy(self)
+        reduced.key = (self.key, "without", name)
+        reduced.jit_options = {key: value for key, value in self.jit_options.items() if key != name}
+        return reduced
 
     def call(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run the function as it would run without jaxstable."""

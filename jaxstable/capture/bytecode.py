@@ -58,7 +58,8 @@ WHOLE, CALLED = Usage(Use.WHOLE), Usage(Use.CALLED)
 
 _MUTATORS = frozenset(
     "append appendleft extend insert pop popleft popitem remove clear update setdefault add discard sort "  # noqa: SIM905
-    "reverse fill setattr delattr __setattr__ __setitem__ put".split()
+    "reverse fill setattr delattr __setattr__ __setitem__ put rotate move_to_end subtract heappush heappop "
+    "shuffle copyto putmask fill_diagonal".split()
 )
 
 
@@ -70,6 +71,7 @@ class Summary:
         self.variables = {name: Usage(name=Name(False, (name,))) for name in code.co_freevars}
         self.imports: set[str] = set()
         self.tests_identity = False
+        self.catches_errors = False
         self.reads_frame = False
         self.may_write = False
         self.positional = code.co_varnames[: code.co_argcount]
@@ -135,6 +137,7 @@ class _Simulation:
         if "super" in code.co_names and code.co_argcount:
             self.variables[code.co_varnames[0]].uses.add(Use.WHOLE)
         self.summary.may_write |= not _MUTATORS.isdisjoint(code.co_names)
+        self.summary.catches_errors |= dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]
         self.summary.tests_identity |= "id" in code.co_names
         for inner in filter(inspect.iscode, code.co_consts):
             shared = {name: self.variables.setdefault(name, Usage()) for name in inner.co_freevars}
@@ -268,7 +271,7 @@ class _Simulation:
             return
         self.use(left, Use.OPERAND if symbol in _ARITHMETIC else Use.WHOLE)
         self.use(right, Use.OPERAND if symbol.rstrip("=") in _ARITHMETIC else Use.WHOLE)
-        self.summary.may_write |= symbol.endswith("=") and isinstance(left, Usage) and left.name is not None
+        self.summary.may_write |= symbol.endswith("=") and isinstance(left, Usage)
         self.stack.append(None)
 
     def call(self, count: int) -> None:
@@ -282,6 +285,7 @@ class _Simulation:
         self.use(callee, Use.CALLED)
         name = callee.name if isinstance(callee, Usage) else None
         self.summary.reads_frame |= name == (True, ("vars",)) and not count
+        self.summary.may_write |= "out" in keywords
         slots: list[int | str] = [*range(count - len(keywords)), *keywords]
         for slot, value in zip(slots, args):
             if name and isinstance(value, Usage):
@@ -291,12 +295,15 @@ class _Simulation:
         self.stack.append(None)
 
     def unmodelled(self, instruction: dis.Instruction) -> None:
-        self.escape_all()
         op, name = instruction.opname, instruction.argval
+        level = getattr(self.stack[-2], "value", 0) if op == "IMPORT_NAME" and len(self.stack) > 1 else 0
+        self.escape_all()
         self.summary.may_write |= op.startswith(("STORE", "DELETE")) and not op.endswith(("FAST", "NAME"))
         if op == "IMPORT_NAME":
-            self.summary.imports.add(name)
-        elif op in ("LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"):
+            self.summary.imports.add("." * level + name)
+        elif op in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            self.summary.global_usage(name).uses.add(Use.WHOLE)
+        elif op == "DELETE_GLOBAL":
             self.summary.global_usage(name).uses.update((Use.WHOLE, Use.WRITTEN))
         elif instruction.opcode in dis.hasfree or instruction.opcode in dis.haslocal:
             for each in name if isinstance(name, tuple) else (name,):

@@ -39,6 +39,7 @@ class Node:
         "fixed",
         "globals",
         "index",
+        "is_converted",
         "is_counted",
         "is_direct",
         "is_operand",
@@ -66,6 +67,7 @@ class Node:
         self.by_identity = False
         self.is_direct = True  # flows only into JAX operations
         self.is_operand = False
+        self.is_converted = False  # to a Python or NumPy value, on some path through the code
         self.stateful: bool = parent.stateful if parent else False  # belongs to an NNX object
         self.is_counted: bool = parent.is_counted and not parent.stateful if parent else True  # by the budget
         self.depth: int = parent.depth + 1 if parent else 0
@@ -105,11 +107,16 @@ class Snapshot:
         self.may_use_flax = False
         self.may_write = False
         self.tests_identity = False
+        self.catches_errors = False
         self.overloads_operators = False
         self.evaluates_early = False
 
     def of_kind(self, *kinds: Kind) -> list[Node]:
         return [node for node in self.nodes if node.kind in kinds]
+
+    def rebinds_a_global_that_it_reads(self) -> bool:
+        namespaces = self.of_kind(Kind.NAMESPACE)
+        return any(step in node.children for node in namespaces for step in node.written)
 
     def pinned(self) -> set[Node]:
         """The nodes that the function also reaches through something that cannot be copied."""

@@ -3,6 +3,7 @@
 The source holds only numbered variables. The user's keys, names and values reach it as its globals.
 """
 
+import builtins
 import collections
 import functools
 import itertools
@@ -83,6 +84,7 @@ def _flat_differs(found: Any, keys: tuple | None, items: tuple) -> bool:
 
 
 _HELPERS = {
+    "__builtins__": builtins,  # NumPy imports through the caller's frame
     "checks_context": None,
     "Miss": Miss,
     "MISSING": MISSING,
@@ -223,6 +225,7 @@ class GuardWriter:
 
     def _guard(self, node: Node) -> None:
         name, value, kind = self.variable(node), node.value, node.kind
+        is_numpy_scalar = kind is Kind.INPUT and isinstance(value, np.generic)
         if node.by_identity:
             self._check(f"{name} is not {self.constant(value)}", "None")
         if value is MISSING and node.step[0] == ITEM and node.parent and type(node.parent.value) is dict:
@@ -230,7 +233,7 @@ class GuardWriter:
         elif node.step == DICT and kind is Kind.OBJECT and node.whole and _holds_only_flags(value):
             self._check(f"{name} != {self.constant(dict(value))}", "None")
             self._skipped.update(node.children.values())
-        elif kind in (Kind.CONSTANT, Kind.SCALAR) and node not in self._by_type:
+        elif (kind in (Kind.CONSTANT, Kind.SCALAR) or is_numpy_scalar) and node not in self._by_type:
             constant = self.constant(value)
             is_singleton = value is None or value is MISSING or type(value) is bool
             self._check(f"{name} is not {constant}" + f" and differs({name}, {constant})" * (not is_singleton), name)
@@ -357,14 +360,15 @@ class GuardWriter:
     def _check_distinct(self) -> None:
         """Objects that were two must not have become one, where the code could tell."""
         groups, tests_identity = collections.defaultdict(list), self._snapshot.tests_identity
+        written = {type(node.value) for node in self._snapshot.nodes if node.written}
         for node in self._snapshot.nodes:
             cls = type(node.value)
             if node.kind is Kind.FUNCTION:
                 groups[id(node.value.__code__)].append(node)
-            elif node.kind is Kind.ARRAY and tests_identity:
+            elif node.kind in (Kind.ARRAY, Kind.NUMPY) and tests_identity:
                 groups[0].append(node)
             elif node.kind in (Kind.OBJECT, Kind.FLAT) and objects.is_mutable(node.value):
-                is_container = cls in (list, dict, set) or node.kind is Kind.FLAT
+                is_container = (cls in (list, dict, set) or node.kind is Kind.FLAT) and cls not in written
                 if tests_identity or not is_container or (node.stateful and node.kind is Kind.OBJECT):
                     groups[id(cls)].append(node)
         for group in groups.values():

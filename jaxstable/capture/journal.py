@@ -55,13 +55,19 @@ class Record(NamedTuple):
 def _read(target: Any, step: Step) -> Any:
     if isinstance(target, type | types.ModuleType) or step[0] == ATTR:
         return vars(target).get(step[1], MISSING)
+    if step[0] == ITEM and issubclass(type(target), dict):
+        return dict.get(target, step[1], MISSING)  # without running `__missing__`
     return objects.read(target, step)
+
+
+def _same(before: Any, after: Any) -> bool:
+    return before is after or (values.is_constant(before) and not values.differs(after, before))
 
 
 def changed_steps(before: Parts, after: Parts) -> list[Step]:
     if _BUFFER in before and type(before[_BUFFER]) is np.ndarray:
         return [_BUFFER] * values.numpy_differs(after[_BUFFER], before[_BUFFER])
-    steps = [step for step in {**before, **after} if before.get(step, MISSING) is not after.get(step, MISSING)]
+    steps = [step for step in {**before, **after} if not _same(before.get(step, MISSING), after.get(step, MISSING))]
     return steps or (list(after) if list(before) != list(after) else [])
 
 
@@ -99,7 +105,7 @@ class Journal:
         self.records: list[Record] = []
         for node in snapshot.nodes:
             if node.kind is Kind.NUMPY:
-                if snapshot.may_write and not (node.is_direct and not node.written):
+                if snapshot.may_write or not node.is_direct:
                     self.records.append(Record(node, node.value, None))
             elif (steps := _watched_steps(node)) != ():
                 self.records.append(Record(node, node.value, steps))

@@ -9,6 +9,8 @@ from jaxstable.capture import arguments, objects
 from jaxstable.capture.graph import METADATA, Kind, Node, Snapshot
 from jaxstable.capture.walk import DICT, GLOBALS
 
+_MAX_RECURSION = 50
+
 
 class Rebuild:
     """Copies only the objects that lead to a replaced value, and NNX objects, which the trace may change."""
@@ -23,6 +25,9 @@ class Rebuild:
         self._built: dict[Node, Any] = dict(replacements)
         self._unfilled: list[Node] = []
         self.copies: dict[Node, Any] = {}
+        for node in reversed(snapshot.nodes):  # innermost first, so that the rest recurses only a little
+            if node.depth > _MAX_RECURSION and node.kind is Kind.OBJECT and node in self._changed:
+                self._build(node)
 
     def get(self, node: Node) -> Any:
         value = self._build(node)

@@ -110,6 +110,8 @@ def is_class_boilerplate(cls: type, name: str, member: Any) -> bool:
         return True
     if name.startswith("__") and name.endswith("__"):
         is_code = callable(member) or is_descriptor(member)
+        if name != "__firstlineno__" and values.is_jax_value(member) and type(member) is not bool:
+            return False
         is_namedtuple_method = hasattr(cls, "_fields") and name in ("__new__", "__repr__", "__getnewargs__")
         return not is_code or is_namedtuple_method or name in ("__replace__", "__annotate_func__")
     if hasattr(cls, "_fields") and name in ("_fields", "_make", "_replace", "_asdict"):

@@ -74,6 +74,8 @@ def is_constant(value: Any, depth: int = 4) -> bool:
     if cls in _ATOMS or value is MISSING:
         return True
     if cls is tuple or cls is frozenset:
+        if len(value) > 100 and _ATOMS.issuperset(map(type, value)):
+            return True
         return depth > 0 and all(is_constant(item, depth - 1) for item in value)
     if cls is slice:
         return is_constant((value.start, value.stop, value.step), depth)

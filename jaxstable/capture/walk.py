@@ -1,11 +1,13 @@
 """Finds what a callable can read, following only the paths that its bytecode names."""
 
 import array
+import builtins
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
-import importlib
+import importlib.util
 import inspect
 import queue
 import random
@@ -17,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstable import origins
+from jaxstable import compat, origins
 from jaxstable.capture import flax_rules, objects, sorts, values
 from jaxstable.capture.bytecode import CALLED, WHOLE, Name, Usage, Use, summarize
 from jaxstable.capture.graph import Kind, Node, Snapshot
@@ -34,6 +36,7 @@ _ARRAYS_PER_OBJECT = 10  # arrays are cheap to guard and dear to retrace, so the
 _REFLECTIVE = frozenset(
     map(id, (globals, locals, eval, exec, __import__, importlib.import_module, sys._getframe))
 ) | frozenset(map(id, (inspect.currentframe, inspect.stack)))
+_CONVERSIONS = frozenset(map(id, (bool, int, float, complex, np.array, np.asarray)))
 _CONSUMABLE = (
     Iterator,
     queue.SimpleQueue,
@@ -48,6 +51,7 @@ _WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
     set: ("add",),
     collections.deque: ("append",),
 }
+_TALLIES = (collections.Counter, collections.defaultdict, collections.OrderedDict)
 _FLAX_FREE = frozenset({"jax", "jaxlib", "jaxstable", "numpy", "scipy", "optax", "equinox"})
 _DESCRIPTIVE = frozenset({"__annotations__", "__doc__", "__type_params__", "__orig_class__", "_jit_info"})
 _OPERATORS = frozenset(
@@ -178,6 +182,7 @@ class Walk:
         if kind in (Kind.CONSTANT, Kind.ARRAY, Kind.NUMPY):
             harmless = _STAGED_ATTRIBUTES if kind is Kind.ARRAY else _ARRAY_METADATA
             node.is_operand |= Use.OPERAND in uses
+            node.is_converted |= (ATTR, "item") in usage.parts or (ATTR, "tolist") in usage.parts
             node.is_direct &= uses <= {Use.OPERAND} and all(
                 key in harmless if how == ATTR else kind is Kind.ARRAY for how, key in usage.parts
             )
@@ -220,6 +225,10 @@ class Walk:
         if callee is not None and type(callee.value) is types.MethodType:
             callee = self.child(callee, FUNC, callee.value.__func__, fixed=callee.kind is Kind.METHOD)
             slot = slot + 1 if isinstance(slot, int) else slot
+        if callee is not None and not node.stateful and not values.is_tracer(node.value):
+            function = vars(builtins).get(callee.step[1]) if callee.value is MISSING else callee.value
+            node.fixed |= function is id and node.kind in (Kind.ARRAY, Kind.OBJECT)
+            node.is_converted |= id(function) in _CONVERSIONS
         if callee is None:
             self.demand(node, WHOLE)
         elif callee.kind is Kind.FUNCTION and not origins.is_library_function(callee.value):
@@ -384,6 +393,7 @@ class Walk:
         function, snapshot = node.value, self.snapshot
         code, summary = function.__code__, summarize(function.__code__)
         snapshot.may_write |= summary.may_write
+        snapshot.catches_errors |= summary.catches_errors
         snapshot.tests_identity |= summary.tests_identity
         if summary.reads_frame:
             self._refuse(node, "calls vars(), which gives access to variables that the code does not name")
@@ -411,9 +421,11 @@ class Walk:
             self._pass_items(node, objects.KEYWORD_DEFAULTS, node)
 
     def _use_import(self, function: Node, name: str) -> None:
+        with contextlib.suppress(ImportError):
+            name = importlib.util.resolve_name(name, function.value.__globals__.get("__package__"))
         module = sys.modules.get(name)
         if module is None:
-            self._refuse(function, f"imports {name or 'a relative module'} as it runs")
+            self._refuse(function, f"imports {name} as it runs")
         elif origins.is_library_module(module):
             self._note_package(name)
         else:
@@ -461,6 +473,9 @@ class Walk:
             self._pass_items(node, keywords, callee)
         elif uses - {Use.CALLED} or not sorts.has_plain_attributes(value):
             self._read_whole(node)
+            for step, part in usage.parts.items() if cls is compat.JitFunction else ():
+                if step[0] == ATTR and part.is_read and not hasattr(cls, step[1]):
+                    self.demand(self.child(node, step, objects.read(value, step), fixed=True), part, owner)
         else:
             if uses:
                 self._use_special_method(node, "__call__")
@@ -480,7 +495,8 @@ class Walk:
 
     def _use_item(self, node: Node, step: Step, usage: Usage, owner: Node | None) -> bool:
         cls, key = type(node.value), step[1]
-        if cls is not dict and not (cls in (list, tuple) and type(key) is int and key >= 0):
+        is_tally = cls in _TALLIES and not usage.is_read
+        if cls is not dict and not is_tally and not (cls in (list, tuple) and type(key) is int and key >= 0):
             return False
         node.written += (step,) * (Use.WRITTEN in usage.uses)
         if usage.is_read:
@@ -569,6 +585,7 @@ class Walk:
             sample = next(iter(base.values(value) if layout.is_mapping else base.__iter__(value)))
             if size > self._limit or not values.is_array(sample):
                 self._refuse(node, f"has {size:,} entries, too many to compare on every call")
+                node.whole = False  # nor to watch for writes
                 return False
         plain_keys = not layout.is_mapping or all(map(values.is_constant, base.keys(value)))
         is_large = (size > 8 or node.stateful) and type(value) in (list, dict, set)
