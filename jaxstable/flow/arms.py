@@ -1,7 +1,7 @@
 """Evaluates the jaxpr of an arm or a loop body where it has been placed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -66,6 +66,25 @@ class Arm(jaxprs.Interpreter):
             if jaxprs.varying_axes(condition) <= jaxprs.varying_axes(test):
                 test &= lax.pmin(condition.astype(jnp.int32), self._shared_on) > 0 if self._shared_on else condition
         return test
+
+    def enter_while(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        params = eqn.params
+        if not params["cond_jaxpr"].out_avals[0].shape:
+            return super().enter_while(eqn, operands)
+        # `vmap` has given the test one lane for each row of the carry, which `lax.while_loop` does not accept.
+        split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def test(carry: list[Any]) -> Any:
+            return self.loop_test(self.run(params["cond_jaxpr"], *operands[:split], *carry)[0])
+
+        def step(carry: list[Any]) -> list[Any]:
+            lanes, after = test(carry), self.run(params["body_jaxpr"], *operands[split:start], *carry)
+            return [
+                lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
+                for new, old in zip(after, carry)
+            ]
+
+        return lax.while_loop(lambda carry: test(carry).any(), step, operands[start:])
 
     def apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         if eqn.primitive is failures.abort_p:

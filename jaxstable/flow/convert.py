@@ -46,23 +46,31 @@ def _renamed(code: types.CodeType, original: types.CodeType) -> types.CodeType:
     return code.replace(co_consts=consts, co_qualname=f"{original.co_qualname}.{own_name}")
 
 
+def _sees_its_frame(node: ast.AST) -> bool:
+    """Judged by the source, because pytest adds `locals()` to the code of every assert."""
+    return any(getattr(each, "id", getattr(each, "attr", None)) in _SEES_ITS_FRAME for each in ast.walk(node))
+
+
 def _rewritten_code(function: Any) -> types.CodeType | None:
     code = function.__code__
     key = code, code.co_filename
     if key not in _rewritten:
-        names = {name for each in source.nested_code(code) for name in each.co_names}
-        is_suitable = (
-            not code.co_flags & _SUSPENDS and _SEES_ITS_FRAME.isdisjoint(names) and RUNTIME not in code.co_freevars
-        )
+        is_suitable = not code.co_flags & _SUSPENDS and RUNTIME not in code.co_freevars
         found = source.find(code, function.__globals__) if is_suitable else None
         try:
-            new = _compile(code, found) if found else None
+            new = _compile(code, found) if found and not _sees_its_frame(found.node) else None
         except rewrite.Unsupported:
             new = None
         if len(_rewritten) > _MAX_REMEMBERED:
             _rewritten.clear()
         _rewritten[key] = new if new and set(new.co_freevars) <= {RUNTIME, *code.co_freevars} else None
     return _rewritten.get(key)
+
+
+def _construct(cls: type, initialize: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    instance: Any = object.__new__(cls)
+    initialize(instance, *args, **kwargs)
+    return instance
 
 
 def convert(fun: Any, runtime: types.ModuleType) -> Callable:
@@ -83,6 +91,10 @@ def convert(fun: Any, runtime: types.ModuleType) -> Callable:
         return functools.partial(convert(fun.func, runtime), *fun.args, **fun.keywords)
     if cls.__module__.startswith("equinox.") and cls.__name__ == "BoundMethod":
         return types.MethodType(convert(fun.__func__, runtime), fun.__self__)
+    if cls is type and fun.__new__ is object.__new__:
+        method = objects.class_attribute(fun, "__init__")
+        if type(method) is types.FunctionType and (converted := convert(method, runtime)) is not method:
+            return functools.partial(_construct, fun, converted)
     method = objects.class_attribute(cls, "__call__")
     if type(method) is types.FunctionType and (converted := convert(method, runtime)) is not method:
         return types.MethodType(converted, fun)

@@ -9,6 +9,7 @@ _COMPARISONS = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
     ast.In: "in", ast.NotIn: "not in", ast.Is: "is", ast.IsNot: "is not",
 }  # fmt: skip
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 _FOLDS = ("sum", "any", "all")
 _PRINTERS = ("print", "debug", "info", "warning", "warn", "error", "named_scope")
 
@@ -69,9 +70,11 @@ class Expressions(ast.NodeTransformer):
         """An expression of which only the truth matters, so its parts need not have one type."""
         if isinstance(node, ast.BoolOp):
             return ast.copy_location(self._boolean(node, [self.test(value) for value in node.values]), node)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return ast.copy_location(call("opposite", self.test(node.operand)), node)
         return ast.copy_location(call("truth", self.visit(node)), node)
 
-    def exception(self, node: ast.expr) -> ast.expr:
+    def exception(self, node: Any) -> Any:
         self._in_exception = True
         try:
             return self.visit(node)
@@ -108,16 +111,16 @@ class Expressions(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
             return call("not_", self.test(node.operand))
-        if isinstance(node.op, ast.Invert):
-            return ast.UnaryOp(node.op, call("as_number", self.visit(node.operand)))
-        return self.generic_visit(node)
+        if isinstance(node.operand, ast.Constant):
+            return node
+        return ast.UnaryOp(node.op, call("as_number", self.visit(node.operand)))
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.op, ast.Mod) and isinstance(node.left, ast.Constant) and isinstance(node.left.value, str):
             return call("format_with", ast.Attribute(node.left, "__mod__", ast.Load()), self._lenient, node.right)
-        if isinstance(node.op, ast.Add) and not isinstance(node.right, ast.Constant):
-            return call("add", node.left, node.right)
+        if type(node.op) in _ARITHMETIC and not isinstance(node.right, ast.Constant):
+            return call("arithmetic", _ARITHMETIC[type(node.op)], node.left, node.right)
         return node
 
     @property

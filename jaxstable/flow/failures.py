@@ -33,16 +33,29 @@ def jaxstable_gate(flag: Any) -> Any:
 gate = jax.jit(jaxstable_gate)
 
 
+def sites_of(error: BaseException) -> list[origins.Site]:
+    return [
+        origins.Site(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not origins.is_own_file(frame.f_code.co_filename)
+    ]
+
+
+def new_exception(cls: Any, args: tuple, attributes: dict[str, Any]) -> BaseException:
+    """Runs no `__init__` of the user's, whose parameters need not be the exception's `args`."""
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = builtin.__new__(cls, *args)
+    builtin.__init__(error, *args)
+    error.args = args
+    vars(error).update({name: list(value) if name == "__notes__" else value for name, value in attributes.items()})
+    return error
+
+
 class Failure:
     """An exception without its frames, which would keep the trace and its arrays alive."""
 
     def __init__(self, error: BaseException) -> None:
-        frames = traceback.walk_tb(error.__traceback__)
-        self.sites = [
-            origins.Site(frame.f_code.co_filename, line, frame.f_code.co_name)
-            for frame, line in frames
-            if not origins.is_own_file(frame.f_code.co_filename)
-        ]
+        self.sites = sites_of(error)
         self._type, self._args, self._attributes = type(error), error.args, dict(vars(error))
         self._cause = (
             Failure(error.__cause__) if error.__cause__ and "JaxStackTrace" not in repr(error.__cause__) else None
@@ -52,11 +65,7 @@ class Failure:
         self.shows_tracers = "Tracer" in f"{error.args!r}{self._attributes!r}" or TRACED in self.text
 
     def exception(self) -> BaseException:
-        error = self._type.__new__(self._type, *self._args)
-        if self._type.__module__ == "builtins":
-            error.__init__(*self._args)  # type: ignore[misc]
-        error.args = self._args
-        vars(error).update({name: list(v) if name == "__notes__" else v for name, v in self._attributes.items()})
+        error = new_exception(self._type, self._args, self._attributes)
         if self._cause:
             error.__cause__ = self._cause.exception()
         return error.with_traceback(
@@ -142,6 +151,17 @@ def may_be_caught() -> bool:
             if not is_flax:  # Flax only cleans up
                 return True
     return False
+
+
+def inevitable(failures: Sequence[Failure]) -> BaseException:
+    """What to raise under an outer trace if no path returns, so that there is no result to go on with."""
+    if len(failures) == 1:
+        return failures[0].exception()
+    texts = "; ".join(failure.text for failure in failures)
+    return ControlFlowError(
+        f"{origins.user_site()}: every path through this function raises, and a traced value decides which of "
+        f"these it is: {texts}. Call it outside jit, vmap and scan to find out."
+    )
 
 
 def raise_at_run_time(code: Any, failures: Sequence[Failure]) -> None:

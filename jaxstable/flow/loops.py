@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,19 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstable import compat, jaxprs
-from jaxstable.capture import values
+from jaxstable import compat, jaxprs, origins
+from jaxstable.capture import objects, values
+from jaxstable.capture.graph import Kind
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import devices, emit, failures, merge, paths, regions, session, while_program
 from jaxstable.flow.merge import Merge, Mismatch, Outcome
 from jaxstable.flow.paths import NEXT, Choice, Exit, Exploration, Scope
 from jaxstable.flow.regions import Result
-from jaxstable.flow.session import Refusal, Site
+from jaxstable.flow.session import DeadEnd, Refusal, Site
 
 _MAX_ROUNDS = 12
 _MAX_PEELED = 2
+_MAX_RAISING = 8  # iterations that may raise, after which that counts as a traced exit
 _MAX_UNROLLED = 1024
 _MAX_IMPLIED_BOUND = 100_000  # a longer scan would cost too much memory to be a silent default
+_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
 _DONE = Exit("done")  # the test failed, so `else` runs
 
 
@@ -39,6 +44,7 @@ class Loop:
     length: int | None = None  # the most iterations that there can be, if Python knows
     isolates_body: bool = False  # it can be left from inside a `try` or `with`
     has_else: bool = False
+    is_endless: bool = False  # its test always holds
 
     def iterate(self) -> Result:
         if self.isolates_body and session.is_active():
@@ -55,8 +61,9 @@ def _goes_on(result: Result) -> bool:
     return "next" in kinds or "continue" in kinds
 
 
-def _only_goes_on(result: Choice) -> bool:
-    return all(option.merge.kind in ("next", "continue", "raise") for option in result.options)
+def _only_goes_on(result: Choice, or_raises: bool = True) -> bool:
+    kinds = ("next", "continue", "raise") if or_raises else ("next", "continue")
+    return all(option.merge.kind in kinds for option in result.options)
 
 
 def finish(site: Site, result: Result, orelse: Callable[[], Result] | None) -> Result:
@@ -65,14 +72,18 @@ def finish(site: Site, result: Result, orelse: Callable[[], Result] | None) -> R
 
 
 def run(loop: Loop) -> Result:
+    current = session.local.session
+    aborts = current.aborts if current else 0
     for count in itertools.count():
         go = loop.test()
-        if type(go) is not bool:
+        # An exception on a traced condition may be the only way out.
+        may_be_left = loop.is_endless and count == _MAX_RAISING and current is not None and current.aborts > aborts
+        if type(go) is not bool or may_be_left:
             return _traced(loop, go, count)
         if not go:
             return _DONE
         result = loop.iterate()
-        if type(result) is Choice and _only_goes_on(result):
+        if type(result) is Choice and _only_goes_on(result, count < _MAX_RAISING):
             result = regions.resolve(loop.go_on(result, lambda: NEXT))
         if type(result) is Choice:
             return loop.go_on(result, lambda: _traced(loop, loop.test(), count + 1))
@@ -81,7 +92,9 @@ def run(loop: Loop) -> Result:
     raise AssertionError("unreachable")
 
 
-def run_unrolled(loop: Loop, items: Iterator[Any], body: Callable[[Any], Result], may_look_ahead: bool) -> Result:
+def run_unrolled(
+    loop: Loop, items: Iterator[Any], body: Callable[[Any], Result], may_look_ahead: Callable[[Choice], bool]
+) -> Result:
     """Iterate over Python objects. After a traced exit, each further iteration is one more branch."""
     result: Result = NEXT
     for count, item in enumerate(items):
@@ -92,11 +105,25 @@ def run_unrolled(loop: Loop, items: Iterator[Any], body: Callable[[Any], Result]
             result = step.go_on(result, step.body)
         else:
             result = step.iterate()
-        if type(result) is Choice and (not may_look_ahead or _only_goes_on(result)):
+        if type(result) is Choice and (_only_goes_on(result) or not may_look_ahead(result)):
             result = regions.resolve(loop.go_on(result, lambda: NEXT))
         if not _goes_on(result):
             return result
     return loop.go_on(result, lambda: _DONE)
+
+
+def can_look_ahead(sources: Sequence[Any], pending: Choice) -> bool:
+    """Whether the next item of these can be taken before it is settled how the last iteration ended."""
+    written = {id(record.target) for option in pending.options for record, _ in option.merge.writes}
+    for source in sources:
+        source = gc.get_referents(source)[0] if isinstance(source, _DICT_VIEWS) else source
+        method = objects.class_attribute(type(source), "__iter__")
+        runs_users_code = method is values.MISSING or (
+            type(method) is types.FunctionType and not origins.is_library_function(method)
+        )
+        if isinstance(source, Iterator) or id(source) in written or runs_users_code:
+            return False
+    return True
 
 
 def _check_unrolled(site: Site, count: int) -> None:
@@ -171,15 +198,17 @@ class _Rolling:
     """Finds the variables that a loop carries by tracing its body until their types stop changing."""
 
     def __init__(self, loop: Loop, scope: Scope, go: Any, count: int, outside: Scope | None) -> None:
-        self._loop, self._scope, self._count = loop, scope, count
-        self._owned = lambda value: outside is not None and id(value) not in outside.known
+        self._loop, self._scope, self._count, self._starts = loop, scope, count, go is True
+        # An object that a peeled iteration made, and that has one name, may be replaced by a copy.
+        shared = {id(node.value) for node in scope.snapshot.nodes if node.kind is Kind.ALIAS}
+        self._owned = lambda value: outside is not None and id(value) not in outside.known and id(value) not in shared
         # The value of a step is whether to go on, and whether `break` ended the loop.
         self._start = Outcome("step", (jnp.asarray(go), False), {})
         self._carry: Merge | None = None
         self._columns: list[emit.Column] = []
 
     def run(self) -> Result:
-        session.current().number_sites[self._loop.site] = None
+        session.current().number_sites[self._loop.site] = True
         for _ in range(_MAX_ROUNDS):
             inputs = [emit.as_column(column.sources[id(self._start)], column) for column in self._columns]
             step = jaxprs.trace(self._round, *inputs)
@@ -200,7 +229,7 @@ class _Rolling:
         exploration = Exploration(loop.site, self._scope, step)
         outcomes = [outcome for path in exploration.paths for outcome in path.outcomes]
         continuing = [outcome for outcome in outcomes if outcome.kind == "step" and _may_continue(outcome)]
-        merger = regions.merger(exploration, owned=self._owned)
+        merger = regions.merger(exploration, carried, owned=self._owned)
         try:
             # The second start forces slots for the two flags.
             carry = merger([self._start, self._start._replace(value=(False, True)), *continuing])
@@ -223,8 +252,9 @@ class _Rolling:
         self._may_fail = code is not None
         code = jnp.int32(0) if code is None else code
         outputs = self._settle_types(outputs, carried, offset)
-        # Where the step ended in another way, its flag is filled with False.
-        return [outputs[offset] & (code == 0), code, *outputs]
+        go = outputs[offset] & (code == 0)
+        # Where the step ended in another way, the carry's columns mean nothing.
+        return [go & (outputs[0] == 0) if offset else go, code, *outputs]
 
     def _settle_types(self, outputs: list[Any], carried: Sequence[Any], offset: int) -> list[Any]:
         """A branch that varies across devices marks all its results so, and the carry must follow."""
@@ -250,15 +280,16 @@ class _Rolling:
             message = f"{loop.site.where}: this loop ran past max_iterations={limit}. Raise max_iterations."
             failures.abort_if(last.go, ControlFlowError(message))
         result = regions.conclude(loop.site, self._scope, self._merges, last.outputs, self._difference)
-        can_break = any(
-            _broke(o) is not False
-            for each in self._merges
-            if each.kind == "step"
-            for o in each.outcomes[2 * (each is self._carry) :]
-        )
-        return regions.then(
-            loop.site, result, {"step": lambda flags: self._how_it_ended(flags[1] if can_break else False)}
-        )
+        steps = [o for each in self._merges if each.kind == "step" for o in each.outcomes[2 * (each is self._carry) :]]
+        can_break = any(_broke(outcome) is not False for outcome in steps)
+        can_end = not self._starts or any(_flags(outcome)[0] is not True for outcome in steps)
+
+        def ended(flags: Any) -> Result:
+            if not can_end:  # `while True` that is left only by `return` or `raise`
+                raise DeadEnd
+            return self._how_it_ended(flags[1] if can_break else False)
+
+        return regions.then(loop.site, result, {"step": ended})
 
     def _how_it_ended(self, broke: Any) -> Result:
         if not self._loop.has_else or type(broke) is bool:
@@ -284,6 +315,10 @@ class Indexed:
 
     def __init__(self, length: Any, item: Callable[[Any], Any]) -> None:
         self.length, self.item = length, item  # a length of None is endless
+
+    def __iter__(self) -> Iterator[Any]:
+        """For a `zip` with Python objects, which takes one item at a time."""
+        return map(self.item, itertools.count() if self.length is None else range(self.length))
 
 
 def indexed(iterable: Any) -> Indexed | None:

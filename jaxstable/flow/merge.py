@@ -3,10 +3,11 @@
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,10 +16,12 @@ from jaxstable.capture import flax_rules, objects, values
 from jaxstable.capture.journal import Record, changed_steps
 from jaxstable.capture.objects import Parts, Step
 from jaxstable.capture.values import MISSING
-from jaxstable.flow import session
+from jaxstable.flow import failures, session
 from jaxstable.flow.session import Refusal, Restart, Site
 
+TRACE_STATE = type(jex.get_opaque_trace_state())
 _MAX_DEPTH = 100
+_HIDDEN = (Iterator, MappingView, bytearray, BaseExceptionGroup)
 
 
 class Made:
@@ -33,16 +36,37 @@ class Made:
 
 def _is_structure(value: Any) -> bool:
     cls = type(value)
-    if cls in (tuple, list, dict):
+    if cls in (tuple, list, dict) or (issubclass(cls, BaseException) and not issubclass(cls, BaseExceptionGroup)):
         return True
     return not (
         values.is_constant(value)
         or values.is_array(value)
         or values.is_inert(value)
+        or cls is TRACE_STATE
         or issubclass(cls, type | types.ModuleType | enum.Enum | BaseException)
         or not objects.can_copy(value)
         or (callable(value) and origins.is_library_export(value))
     )
+
+
+def _contents(value: Any) -> Parts:
+    if not issubclass(type(value), BaseException):
+        return objects.contents(value)
+    return {(objects.ATTR, name): part for name, part in {"args": value.args, **vars(value)}.items()}
+
+
+def _is_mutable(value: Any) -> bool:
+    return not issubclass(type(value), BaseException) and objects.is_mutable(value)
+
+
+def _make(model: Any, parts: Parts) -> Any:
+    if not issubclass(type(model), BaseException):
+        return objects.maker(model)(parts)
+    attributes = {name: part for (_, name), part in parts.items()}
+    error = failures.new_exception(type(model), attributes.pop("args"), attributes)
+    error.__cause__, error.__context__ = model.__cause__, model.__context__
+    error.__suppress_context__ = model.__suppress_context__
+    return error.with_traceback(model.__traceback__)
 
 
 class Sketcher:
@@ -50,17 +74,22 @@ class Sketcher:
         self._known = known
         self._made: dict[int, Made] = {}
         self.tracers: dict[int, Any] = {}
+        self.hidden: str | None = None  # the type of a new object that may hold tracers, or change, unseen
 
     def sketch(self, value: Any, depth: int = 0) -> Any:
         if values.is_tracer(value):
             self.tracers[id(value)] = value
-        if id(value) in self._known or not _is_structure(value):
+        if id(value) in self._known:
+            return value
+        if not _is_structure(value):
+            if issubclass(type(value), _HIDDEN) and not values.is_inert(value):
+                self.hidden = type(value).__name__
             return value
         if depth > _MAX_DEPTH:
             raise Refusal(f"{origins.user_site()}: a branch builds an object nested more than {_MAX_DEPTH} deep.")
         if id(value) not in self._made:
             made = self._made[id(value)] = Made(value)
-            made.parts = self.parts(objects.contents(value), depth + 1)
+            made.parts = self.parts(_contents(value), depth + 1)
         return self._made[id(value)]
 
     def parts(self, parts: Parts, depth: int = 0) -> Parts:
@@ -73,6 +102,7 @@ class Outcome(NamedTuple):
     kind: str
     value: Any
     writes: dict[int, tuple[Record, Parts]]  # the new contents of objects that existed before, by id
+    hidden: str | None = None  # see `Sketcher`
 
 
 class Mismatch(Exception):
@@ -108,7 +138,7 @@ class StandIn(NamedTuple):
     watched: list[tuple[Any, Parts]]
 
     def check(self) -> None:
-        if any(changed_steps(before, objects.contents(value)) for value, before in self.watched):
+        if any(changed_steps(before, _state(value)) for value, before in self.watched):
             self.give_up()
 
     def give_up(self) -> None:
@@ -120,6 +150,29 @@ class StandIn(NamedTuple):
             )
         plan.keeps_objects.add(self.site)
         raise Restart
+
+
+def _is_buffer(value: Any) -> bool:
+    return type(value) is np.ndarray and value.ndim > 0 and value.flags.writeable
+
+
+def _state(value: Any) -> Parts:
+    if values.is_array(value):
+        return {}
+    return {(objects.ITEM, ...): value.copy()} if type(value) is np.ndarray else objects.contents(value)
+
+
+def _watch(site: Site, merged: Any, replaces: Sequence[Any]) -> None:
+    current = session.current()
+    # An object that is replaced may itself stand in for others.
+    earlier = [
+        other for each in replaces if id(each) in current.stand_ins for other in current.stand_ins[id(each)].replaces
+    ]
+    distinct = list({id(each): each for each in (*replaces, *earlier)}.values())
+    watched = [(each, _state(each)) for each in (merged, *distinct)]
+    current.stand_ins[id(merged)] = stand_in = StandIn(site, distinct, watched)
+    if current.path is not None:
+        current.path.stand_ins.append(stand_in)
 
 
 def describe(value: Any) -> str:
@@ -184,6 +237,7 @@ class Merge:
         self.site, self.outcomes, self.kind = site, outcomes, outcomes[0].kind
         self._is_local, self._owned, self._plan = is_local, owned, session.current().plan
         self.slots: list[Slot] = []
+        self._kept: list[tuple[Any, Parts]] = []  # new objects that are used as they are, and their contents
         self._builds: dict[tuple[int, ...], Any] = {}
         self._partners: list[dict[int, tuple[int, ...]]] = [{} for _ in outcomes]
         if any(outcome.kind != self.kind for outcome in outcomes):
@@ -226,6 +280,8 @@ class Merge:
             is_constant = values.is_constant(first)
             if all(item is first or (is_constant and not values.differs(item, first)) for item in items):
                 return Same(first)
+        if all(type(item) is TRACE_STATE for item in items):
+            return Same(first)
         if all(map(values.is_jax_value, items)):
             return self._slot(items, label, numbers)
         originals = [item.original if type(item) is Made else item for item in items]
@@ -237,6 +293,8 @@ class Merge:
         on_host = [item for item in items if not values.is_array(item)]
         if on_host and (not numbers or self.site in self._plan.keeps_numbers):
             raise _differ(items, label)
+        if self.site in self._plan.keeps_objects and any(map(_is_buffer, on_host)):
+            raise Mismatch(f"{_quoted(label)} is a different NumPy array on each path, and is changed in place")
         has_refs = any(
             values.is_array(item) and not isinstance(jax.typeof(item), jax.core.ShapedArray) for item in items
         )
@@ -253,19 +311,20 @@ class Merge:
         if key in self._builds:
             return self._builds[key]
         build = Build(model, {}, [], self.site)
-        if objects.is_mutable(model):
+        if _is_mutable(model):
             self._check_identities(items, key, build, label)
         self._builds[key] = build
-        contents = [item.parts if type(item) is Made else objects.contents(item) for item in items]
+        contents = [item.parts if type(item) is Made else _contents(item) for item in items]
         is_data = type(model) in (tuple, list, dict, types.CellType, types.SimpleNamespace, types.FunctionType)
         is_data = is_data or not origins.is_library_class(type(model)) or flax_rules.is_variable(model)
         build.parts = self._parts(contents, label, numbers and is_data and not flax_rules.is_linen_module(model), model)
-        if all(original is model for original in originals):
-            now = objects.contents(model)
+        if not build.replaces and all(original is model for original in originals):
+            now = _contents(model)
             if list(now) == list(build.parts) and all(
                 type(p) is Same and p.value is now[s] for s, p in build.parts.items()
             ):
                 self._builds[key] = Same(model)
+                self._kept += [(model, now)] * _is_mutable(model)
         return self._builds[key]
 
     def _check_identities(self, items: Sequence[Any], key: tuple[int, ...], build: Build, label: str) -> None:
@@ -284,27 +343,30 @@ class Merge:
     def realize(self, filled: Sequence[Any]) -> Any:
         """Make the writes, with these values in the slots, and return the result."""
         current, made = session.current(), {}  # type: ignore[var-annotated]
+        for kept, contents in self._kept:  # a path that was given this one before may have changed it
+            if changed_steps(contents, objects.contents(kept)):
+                objects.overwrite(kept, contents)
         for slot in self.slots:
             if slot.is_number:
                 current.python_numbers[id(filled[slot.position])] = filled[slot.position]
                 if not all(map(values.is_array, slot.sources)):
-                    current.number_sites[self.site] = None
+                    current.number_sites.setdefault(self.site, False)
+            earlier = [current.stand_ins[id(each)] for each in slot.sources if id(each) in current.stand_ins]
+            arrays = [*filter(_is_buffer, slot.sources), *(array for each in earlier for array in each.replaces)]
+            if arrays:
+                _watch(earlier[0].site if earlier else self.site, filled[slot.position], arrays)
 
         def build(plan: Any) -> Any:
             if type(plan) is not Build:
                 return plan.value if type(plan) is Same else filled[plan.position]
             if plan in made:
                 return made[plan]
-            if not objects.is_mutable(plan.model):
-                return made.setdefault(plan, objects.maker(plan.model)(build_all(plan.parts)))
+            if not _is_mutable(plan.model):
+                return made.setdefault(plan, _make(plan.model, build_all(plan.parts)))
             value = made[plan] = objects.empty_like(type(plan.model))
             objects.overwrite(value, build_all(plan.parts))
             if plan.replaces:
-                replaces = list({id(each): each for each in plan.replaces}.values())
-                watched = [(each, objects.contents(each)) for each in (value, *replaces)]
-                current.stand_ins[id(value)] = stand_in = StandIn(plan.site, replaces, watched)
-                if current.path is not None:
-                    current.path.stand_ins.append(stand_in)
+                _watch(plan.site, value, plan.replaces)
             return value
 
         def build_all(parts: dict[Step, Any]) -> Parts:
@@ -338,6 +400,8 @@ def _is_same_sort(a: Any, b: Any) -> bool:
     cls = type(a)
     if cls is not type(b):
         return False
+    if issubclass(cls, BaseException):
+        return failures.sites_of(a) == failures.sites_of(b)
     if cls is types.FunctionType:
         return a.__code__ is b.__code__ and a.__globals__ is b.__globals__
     return cls not in objects.OPTIONS or objects.OPTIONS[cls](a) == objects.OPTIONS[cls](b)

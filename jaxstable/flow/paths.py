@@ -16,8 +16,8 @@ from jaxstable.capture.graph import Kind
 from jaxstable.capture.journal import Journal, Record
 from jaxstable.capture.walk import Walk
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, session
-from jaxstable.flow.merge import Merge, Outcome, Sketcher, StandIn
+from jaxstable.flow import failures, linen, session
+from jaxstable.flow.merge import TRACE_STATE, Merge, Outcome, Sketcher, StandIn
 from jaxstable.flow.session import DeadEnd, Refusal, Restart, Site
 
 _PATHS_BEFORE_ISOLATING = 4
@@ -87,11 +87,20 @@ class Path:
             path = path.parent
 
 
+class _Walk(Walk):
+    """Leaves out the trace that a linen scope remembers, and the `locals()` with which pytest words an assert."""
+
+    def demand(self, node: Any, usage: Any, owner: Any = None) -> None:
+        is_pytests = node.value is locals and owner is not None and "@pytest_ar" in owner.value.__code__.co_names
+        if type(node.value) is not TRACE_STATE and not is_pytests:
+            super().demand(node, usage, owner)
+
+
 class Scope:
     """The objects that some code can reach, and so could change."""
 
     def __init__(self, functions: Iterable[Any], data: Any = None, inherits: "Scope | None" = None) -> None:
-        walk, functions = Walk(settings.max_walk(), into_modules=True), list(functions)
+        walk, functions = _Walk(settings.max_walk(), into_modules=True), list(functions)
         for n, function in enumerate(functions):
             walk.root(f"code {n}", function, CALLED, label=" ")
         walk.root("data", data, label="an argument")
@@ -123,6 +132,8 @@ class Scope:
                 object.__setattr__(node, name, marker)
 
     def outcome(self, exit: Exit, site: Site, path: Path) -> Outcome:
+        if flax_rules.running_modules():
+            linen.rewind_in_place(self.journal.changes())
         for stand_in in path.stand_ins:
             stand_in.check()
         sketcher, dead = Sketcher(self.known), dict(site.dead).get(exit.kind, ())
@@ -131,7 +142,7 @@ class Scope:
             for change in self.journal.changes()
             if self.cells.get(id(change.record.target)) not in dead
         }
-        outcome = Outcome(exit.kind, sketcher.sketch(exit.value), writes)
+        outcome = Outcome(exit.kind, sketcher.sketch(exit.value), writes, sketcher.hidden)
         for tracer in sketcher.tracers.values():
             _export(tracer, path)
         return outcome

@@ -9,13 +9,16 @@ from jaxstable.capture import values
 from jaxstable.flow import devices, emit, failures, merge, paths, session
 from jaxstable.flow.merge import Merge
 from jaxstable.flow.paths import Choice, Exit, Exploration, Option, Scope
-from jaxstable.flow.session import DeadEnd, Refusal, Site
+from jaxstable.flow.session import DeadEnd, Refusal, Restart, Site
 
 Result = Exit | Choice
 
 
-def merger(exploration: Exploration, **options: Any) -> Callable[[Sequence[merge.Outcome]], Merge]:
-    traces = {id(path.trace) for path in exploration.paths}
+def merger(
+    exploration: Exploration, carried: Sequence[Any] = (), **options: Any
+) -> Callable[[Sequence[merge.Outcome]], Merge]:
+    """Tracers of the paths, and those `carried` into an iteration, can leave the region only through a slot."""
+    traces = {id(path.trace) for path in exploration.paths} | {id(compat.trace_of(each)) for each in carried}
 
     def is_local(value: Any) -> bool:
         return values.is_tracer(value) and id(compat.trace_of(value)) in traces
@@ -50,7 +53,11 @@ def conclude(site: Site, scope: Scope, merges: Sequence[Merge], outputs: Sequenc
 
 def join(exploration: Exploration) -> Result:
     site, limit = exploration.site, session.current().max_paths
-    merges, difference = merge.group((o for path in exploration.paths for o in path.outcomes), merger(exploration))
+    outcomes = [outcome for path in exploration.paths for outcome in path.outcomes]
+    if hidden := next((outcome.hidden for outcome in outcomes if outcome.hidden), None):
+        session.current().plan.replayed[site] = f"one of them makes a {hidden}, whose state is hidden from Python"
+        raise Restart
+    merges, difference = merge.group(outcomes, merger(exploration))
     if difference and len(merges) > max(limit, len(exploration.paths)):
         raise Refusal(
             f"{site.where}: this branch takes the function past max_paths={limit}, because {difference}. "
@@ -59,7 +66,12 @@ def join(exploration: Exploration) -> Result:
     outputs, code = emit_paths(exploration, emit.columns_of(merges))
     if code is not None:
         failures.abort_p.bind(code)
+        session.current().aborts += 1
     return conclude(site, exploration.scope, merges, outputs, difference)
+
+
+def _obstacle(site: Site, scope: Scope) -> str | None:
+    return scope.snapshot.obstacle or session.current().plan.replayed.get(site)
 
 
 def branch(site: Site, index: Any, arms: Sequence[Callable[[], Result]], scope: Scope | None = None) -> Result:
@@ -68,7 +80,7 @@ def branch(site: Site, index: Any, arms: Sequence[Callable[[], Result]], scope: 
     if (answer := paths.known_answer(index)) is not None:
         return arms[answer]()
     scope = scope or Scope(arms)
-    obstacle = scope.snapshot.obstacle
+    obstacle = _obstacle(site, scope)
 
     def run() -> Result:
         return arms[paths.decide(index, len(arms), site.where, obstacle or "")]()
@@ -79,7 +91,7 @@ def branch(site: Site, index: Any, arms: Sequence[Callable[[], Result]], scope: 
 
 def isolate(site: Site, run: Callable[[], Result], scope: Scope) -> Result:
     """Run code in a region of its own, so that its decisions do not multiply those around it."""
-    return run() if scope.snapshot.obstacle else join(Exploration(site, scope, run))
+    return run() if _obstacle(site, scope) else join(Exploration(site, scope, run))
 
 
 def then(

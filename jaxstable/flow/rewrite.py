@@ -20,8 +20,9 @@ from jaxstable.flow.liveness import Live, Liveness
 from jaxstable.flow.session import RUNTIME
 
 Block = list[ast.stmt]
-_MAX_NESTED_EXITS = 8  # more early exits than this follow one another instead, to spare the stack
+_MAX_NESTED_EXITS = 20  # more early exits than this follow one another instead, to spare the stack
 _GUARDED = (ast.Try, ast.TryStar, ast.With, ast.Match)
+_NUMBER_TYPES = ("bool", "int", "float", "complex", "Number", "Real", "Integral", "Array", "ndarray")
 
 
 class Unsupported(Exception):
@@ -49,6 +50,11 @@ def _always_exits(block: Block) -> bool:
     if isinstance(last, ast.If):
         return _always_exits(last.body) and _always_exits(last.orelse)
     return isinstance(last, ast.Return | ast.Break | ast.Continue | ast.Raise)
+
+
+def _builds_message(node: ast.Assign, rest: Block) -> bool:
+    """Whether this sets a variable just before a `raise`."""
+    return bool(rest) and isinstance(rest[0], ast.Raise) and all(isinstance(each, ast.Name) for each in node.targets)
 
 
 def _open_ends(node: ast.If) -> list[Block]:
@@ -124,6 +130,21 @@ def _pattern_test(pattern: ast.pattern, subject: str) -> ast.expr | None:
     return ast.BoolOp(ast.And(), [test, tuple_of([ast.NamedExpr(ast.Name(pattern.name, ast.Store()), value)])])
 
 
+def _is_dotted_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted_name(node.value))
+
+
+def _tests_type(pattern: ast.pattern) -> bool:
+    """Whether a Python number and a tracer that stands for it could match differently."""
+    return any(
+        (isinstance(part, ast.MatchSingleton) and part.value is not None)
+        or (
+            isinstance(part, ast.MatchClass) and getattr(part.cls, "id", getattr(part.cls, "attr", "")) in _NUMBER_TYPES
+        )
+        for part in ast.walk(pattern)
+    )
+
+
 class Rewriter:
     def __init__(self, node: ast.FunctionDef | ast.Lambda, filename: str) -> None:
         self._node = node
@@ -187,7 +208,9 @@ class Rewriter:
         for n, node in enumerate(statements):
             start, rest = len(out), statements[n + 1 :]
             is_last = is_tail and not rest
-            if not isinstance(node, ast.If | ast.While | ast.For):
+            if isinstance(node, ast.Assign) and _builds_message(node, rest):
+                out.append(self._expressions.exception(node))
+            elif not isinstance(node, ast.If | ast.While | ast.For):
                 out += self._simple(node, level, is_last)
             else:
                 result = self._compound(out, node, "loop" if level == "loop" and is_last else "arm")
@@ -235,7 +258,8 @@ class Rewriter:
         orelse_thunk = self._thunk(into, node.orelse) if node.orelse else None
         if isinstance(node, ast.While):
             head, body = delayed(expressions.test(node.test)), self._thunk(into, node.body, "loop")
-            return call("while_loop", site, loop_site, head, body, orelse_thunk, is_guarded)
+            is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
+            return call("while_loop", site, loop_site, head, body, orelse_thunk, is_guarded, is_endless)
         item = f"{RUNTIME}item"
         bind = ast.copy_location(ast.Assign([node.target], ast.Name(item, ast.Load())), node.target)
         body = self._thunk(into, [bind, *node.body], "loop", item)
@@ -253,15 +277,28 @@ class Rewriter:
             name = "BREAK" if isinstance(node, ast.Break) else "NEXT" if is_last and level == "loop" else "CONTINUE"
             return [ast.Return(runtime(name))]
         if isinstance(node, ast.Assert):
-            message = [delayed(expressions.exception(node.msg))] if node.msg else []
+            message = [delayed(call("shown", delayed(expressions.exception(node.msg)), False))] if node.msg else []
             return [
                 ast.Expr(call("assert_", expressions.site(node), expressions.test(node.test), *message))
             ] * __debug__
+        if isinstance(node, ast.AugAssign):
+            return self._update(expressions.visit(node))
         if isinstance(node, ast.Raise):
-            return [expressions.exception(node)]  # type: ignore[arg-type, list-item]
+            made = node.exc.func if isinstance(node.exc, ast.Call) and _is_dotted_name(node.exc.func) else None
+            node = expressions.exception(node)
+            if made is not None:
+                node.exc = ast.copy_location(call("exception", made, delayed(node.exc)), node.exc)
+            return [node]
         if isinstance(node, _GUARDED):
             return [self._guarded(node, level)]
         return [expressions.visit(node)]
+
+    def _update(self, node: ast.AugAssign) -> Block:
+        if isinstance(node.op, ast.Add | ast.Sub):
+            node.value = call("as_number", node.value)
+        if not isinstance(node.target, ast.Name):
+            return [node]
+        return [ast.Expr(call("check_update", ast.Name(node.target.id, ast.Load()))), node]
 
     def _guarded(self, node: Any, level: str) -> ast.stmt:
         """These stay as they are around their rewritten blocks, so a branch inside is settled on the spot."""
@@ -274,6 +311,8 @@ class Rewriter:
                     setattr(part, name, self._expressions.visit(getattr(part, name)))
             if isinstance(part, ast.ExceptHandler):
                 part.body.insert(0, ast.Expr(call("check_caught")))
+        if any(_tests_type(case.pattern) for case in getattr(node, "cases", ())):
+            node.subject = call("subject", node.subject)
         for item in getattr(node, "items", ()):
             item.context_expr = call("context", self._expressions.visit(item.context_expr))
         return node

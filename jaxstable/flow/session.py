@@ -48,6 +48,7 @@ class Plan:
     keeps_numbers: set[Site] = dataclasses.field(default_factory=set)  # never turn Python numbers into tracers
     keeps_objects: set[Site] = dataclasses.field(default_factory=set)  # never merge two objects into one
     isolated_calls: set[str] = dataclasses.field(default_factory=set)  # join the paths of a call where it returns
+    replayed: dict[Site, str] = dataclasses.field(default_factory=dict)  # never merge the arms, and why
 
 
 @dataclasses.dataclass
@@ -58,10 +59,11 @@ class Session:
     root_frame: Any
     path: Any = None
     depth: int = 0
+    aborts: int = 0  # branches so far in which an arm raises
     failures: list[Any] = dataclasses.field(default_factory=list)
     has_unbounded_loop: bool = False
     python_numbers: dict[int, Any] = dataclasses.field(default_factory=dict)  # tracers that stand for one
-    number_sites: dict[Site, None] = dataclasses.field(default_factory=dict)
+    number_sites: dict[Site, bool] = dataclasses.field(default_factory=dict)  # and whether each is a loop
     path_dependent: dict[int, tuple[Any, Site]] = dataclasses.field(default_factory=dict)  # written objects
     stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)  # merged objects, see `merge.StandIn`
 

@@ -84,27 +84,30 @@ def trace(
             raise ControlFlowError(paths.too_deep(str(_definition_site(fun, error)))) from None
         except (Refusal, Exception) as error:
             needs_values = isinstance(error, NeedsValue) or (
-                isinstance(error, Exception) and failures.is_tracing_mistake(error)
+                isinstance(error, Exception) and (failures.is_tracing_mistake(error) or failures.is_from_jax(error))
             )
             if first_error is None and not (needs_values and current.number_sites):
                 raise _for_the_user(error) from error.__cause__
             first_error = first_error or error
-            alternatives = alternatives or _plans_without_merged_numbers(plan, lambda: list(current.number_sites))
+            alternatives = alternatives or _plans_without_merged_numbers(plan, lambda: current.number_sites)
             if not next(alternatives, False):
                 raise _for_the_user(first_error) from first_error.__cause__
 
 
-def _plans_without_merged_numbers(plan: Plan, latest_sites: Callable[[], list[Site]]) -> Iterator[bool]:
+def _plans_without_merged_numbers(plan: Plan, latest_sites: Callable[[], dict[Site, bool]]) -> Iterator[bool]:
     """Python may have needed a number that a merge turned into a tracer. Try keeping each, then all."""
-    sites = latest_sites()
-    for site in reversed(sites[-_MAX_SITES_TRIED_ALONE:]):
+    sites = dict(latest_sites())
+    for site in reversed(list(sites)[-_MAX_SITES_TRIED_ALONE:]):
         plan.keeps_numbers = {site}
         yield True
-        sites += [each for each in latest_sites() if each not in sites]
-    while not plan.keeps_numbers.issuperset(sites):
-        plan.keeps_numbers = set(sites)
-        yield True
-        sites += [each for each in latest_sites() if each not in sites]
+        sites.update(latest_sites())
+    for with_loops in (False, True):  # a loop of traced length cannot do without its numbers
+        while (
+            not (wanted := {site for site, is_loop in sites.items() if with_loops or not is_loop}) <= plan.keeps_numbers
+        ):
+            plan.keeps_numbers = wanted
+            yield True
+            sites.update(latest_sites())
 
 
 def _for_the_user(error: BaseException) -> BaseException:

@@ -56,7 +56,7 @@ class Outcomes(Policy):
             if self._count > 1:
                 raise ControlFlowError(f"{self._difference} {_ONE_SHAPE}, or call it outside jit, vmap and scan.")
             if not self._count:
-                raise self._failures[0].exception()
+                raise failures.inevitable(self._failures)
             failures.raise_at_run_time(-selector, self._failures)
             return 0
         position = int(selector)
@@ -106,7 +106,7 @@ class Flow(Transform):
         if len(traced.results) > 1:
             raise ControlFlowError(f"{traced.difference} {_ONE_SHAPE}.")
         if not traced.results:
-            raise traced.failures[0].exception()
+            raise failures.inevitable(traced.failures)
         if traced.code is not None:
             failures.raise_at_run_time(traced.code, traced.failures)
         return traced.results[0]
