@@ -66,6 +66,11 @@ def is_tree_node(cls: type) -> bool:
     return tree_util.default_registry.is_node(cls) or is_unregistered_namedtuple(cls)
 
 
+def tree_nodes(treedef: Any) -> tuple:
+    """The kind, arity, metadata and class of each node."""
+    return tuple(node[:4] for node in treedef.__getstate__()[1])
+
+
 def child_labels(node: Any) -> list[str]:
     return [str(key) for key, _ in tree_util.flatten_one_level_with_keys(node)[0]]
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import gc
+import logging
 import types
 import weakref
 
@@ -191,3 +192,28 @@ def test_other_threads_never_see_a_tracer_in_a_shared_object():
 
         stable_jit(peek)(X)
     assert seen[0] is holder.w
+
+
+def test_change_by_another_thread_during_a_trace_is_kept_and_seen():
+    scale, w, notes = 2, jnp.ones(3), {}
+
+    def change():
+        nonlocal scale
+        scale = 3
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+
+        def slow(x):
+            notes["traced"] = True
+            y = x * scale * w
+            logging.getLogger("test_bounds").warning("tracing")
+            return y
+
+        handler, pending = logging.Handler(), [change]
+        handler.emit = lambda _: pool.submit(pending.pop()).result() if pending else None
+        logging.getLogger("test_bounds").addHandler(handler)
+        stable_jit(slow)(X)
+        logging.getLogger("test_bounds").removeHandler(handler)
+    assert scale == 3
+    assert_close(stable_jit(slow)(X), X * 3)

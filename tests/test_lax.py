@@ -84,9 +84,9 @@ CORNERS = {
         lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + s[1][MASK].sum() * int(SIZE)), (0, X)
     ),
     "random generator": lambda ops: ops.scan(
-        lambda c, x, rng=np.random.default_rng(0): (c + x * rng.normal(), c),
+        lambda c, x, rng=np.random.default_rng(0): (c + x * rng.normal(), c),  # noqa: B008
         jnp.float32(0),
-        X,  # noqa: B008
+        X,
     ),
     "iterator and a python carry": lambda ops: ops.fori_loop(0, 3, lambda i, c, it=iter([2, 3]): c * next(it), 1),  # noqa: B008
 }

@@ -159,7 +159,7 @@ def test_bound_linen_module():
 
 @pytest.mark.parametrize(
     "make",
-    [optax.adamw, lambda rate: optax.chain(optax.clip(1.0), optax.sgd(optax.cosine_decay_schedule(rate, 9.0), 0.9))],
+    [optax.adamw, lambda rate: optax.chain(optax.clip(1.0), optax.sgd(optax.cosine_decay_schedule(rate, 9), 0.9))],
 )
 def test_learning_rate_sweep(make):
     def step(state):
@@ -308,6 +308,16 @@ def test_captured_variable_that_is_only_counted_up():
     for _ in range(3):
         stable_jit(count)()
     assert state["steps"][...] == 3
+
+
+def test_nnx_graphdef_is_compared_by_content():
+    def forward(graphdef, state):
+        return nnx.merge(graphdef, state)(X)
+
+    models = [Model(), Model(), Model()]
+    assert_settles(lambda m: stable_jit(forward)(*nnx.split(m)), lambda m: m(X), models, untraced="marker")
+    models[0].eval()
+    assert_close(stable_jit(forward)(*nnx.split(models[0])), models[0](X))
 
 
 def equinox_model(seed):

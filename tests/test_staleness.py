@@ -75,6 +75,11 @@ CHANGES = {
     "set": ("s = {1}\nf = lambda x: x * (2 in s)", "s.add(2)"),
     "deque": ("q = collections.deque([1, 2])\nf = lambda x: x * q[0]", "q.rotate()"),
     "partial keywords": ("f = functools.partial(lambda x, k: x * k, k=2)", "f.keywords['k'] = 3"),
+    "metadata of a treedef": (
+        "k = [2]\nt = jax.tree.structure(jax.tree_util.Partial(lambda x: x * k[0]))\nf = lambda x: t.unflatten([])(x)",
+        "k[0] = 3",
+    ),
+    "array through a no-op": ("a = jnp.ones(3)\nf = lambda x: x * a * sum(a.reshape(3).tolist())", "a = a + 1"),
     "numpy view": ("a = np.ones(6)\nb = a[::2]\nf = lambda x: x * b", "a[2] = 5"),
     "numpy in Python": ("a = np.ones(3)\nf = lambda x: x * float(a.sum())", "a[0] = 5"),
     "numpy 0-d": ("a = np.array(2.0)\nf = lambda x: x * a", "a[...] = 5"),

@@ -10,10 +10,10 @@ import jax
 from jaxstable import compat, fresh, jaxprs
 from jaxstable.cache import places, results
 from jaxstable.cache.transform import Policy, Transform
-from jaxstable.capture import flax_rules, journal, values
+from jaxstable.capture import flax_rules, journal, sorts, values
 from jaxstable.capture.graph import Kind, Node, Snapshot
 from jaxstable.capture.journal import Change, Journal, Record
-from jaxstable.capture.objects import SLOT, Step
+from jaxstable.capture.objects import CONTENTS, SLOT, Step
 from jaxstable.capture.rebuild import Rebuild
 from jaxstable.capture.values import MISSING
 
@@ -96,11 +96,15 @@ class Attempt:
             if node.stateful and is_copy:
                 updates.append(change)
                 continue
+            if _is_schedule_length(change):
+                node.children[CONTENTS].may_be_float = True
+                continue
             self.has_writes = True
             if change.is_read_back:
                 self.read_back = self.read_back or node.children.get(change.steps[0], node)
                 # With no code that could have made the change, it was another thread's.
-                is_ours = self.request.snapshot.may_write or threading.active_count() == 1
+                could_write = bool(node.written) if node.kind is Kind.CELL else self.request.snapshot.may_write
+                is_ours = could_write or threading.active_count() == 1
                 self._undoable += [change] * (is_ours and not is_copy)
             for step in change.steps if is_copy else ():
                 value = change.after.get(step, MISSING)
@@ -141,6 +145,13 @@ class Attempt:
         """Move writes that are never read back, such as a trace counter, from copies to the user's objects."""
         for record, step, value in self._tallies:
             record.write_one(step, value)
+
+
+def _is_schedule_length(change: Change) -> bool:
+    """Optax's cosine schedule turns its length into a float when it first runs, before it reads it."""
+    cell, before, after = change.record.node, change.before.get(CONTENTS), change.after.get(CONTENTS)
+    became_float = (type(before), type(after)) == (int, float) and before == after and CONTENTS in cell.children
+    return became_float and cell.parent is not None and sorts.module_name(cell.parent.value).startswith("optax.")
 
 
 def argument_nodes(request: Request) -> list[Node]:

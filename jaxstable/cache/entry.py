@@ -178,4 +178,8 @@ def _swappable(traced: Tracing, sources: list[Any]) -> list[Node]:
     arrays, used = _constant_arrays(traced), {source for source in sources if type(source) is Node}
     names = collections.Counter(id(node.value) for node in arrays)
     unambiguous = [node for node in arrays if node in used and node.kind is Kind.ARRAY and names[id(node.value)] == 1]
-    return [node for node in unambiguous if hoisting.may_swap_const(traced.request.snapshot, node)]
+    return [
+        node
+        for node in unambiguous
+        if not traced.needs_value(node) and hoisting.may_swap_const(traced.request.snapshot, node)
+    ]

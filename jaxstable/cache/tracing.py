@@ -78,6 +78,9 @@ class Tracing:
         consts = [slot.value for slot in self.fingerprint.slots if not values.is_array(slot.value)]
         return any(np.may_share_memory(buffer, const) for buffer in buffers for const in consts if const is not None)
 
+    def needs_value(self, node: Node) -> bool:
+        return node.path in self._lessons.needed
+
     def _starts_constant(self, node: Node) -> bool:
         request = self.request
         if node.path in self._lessons.needed:

@@ -33,11 +33,12 @@ class Name(NamedTuple):
 class Usage:
     """Everything that code does with one value."""
 
-    __slots__ = ("aliases", "name", "parts", "passed_to", "uses")
+    __slots__ = ("aliases", "in_place", "name", "parts", "passed_to", "uses")
 
     def __init__(self, *uses: Use, name: Name | None = None) -> None:
         self.uses = set(uses)
         self.name = name
+        self.in_place = False  # on the left of `+=` or the like
         self.parts: dict[Step, Usage] = {}
         self.aliases: list[Usage] = []  # local variables that it is assigned to
         self.passed_to: list[tuple[Name, int | str]] = []  # callee, and position or keyword
@@ -267,11 +268,13 @@ class _Simulation:
         right, left = self.pop(), self.pop()
         counts = symbol in ("+", "+=") and isinstance(right, _Constant) and type(right.value) is int
         if counts and isinstance(left, Usage):
+            left.in_place |= symbol == "+="
             self.stack.append(_Increment(left, symbol == "+="))
             return
         self.use(left, Use.OPERAND if symbol in _ARITHMETIC else Use.WHOLE)
         self.use(right, Use.OPERAND if symbol.rstrip("=") in _ARITHMETIC else Use.WHOLE)
-        self.summary.may_write |= symbol.endswith("=") and isinstance(left, Usage)
+        if symbol.endswith("=") and isinstance(left, Usage):
+            left.in_place = True
         self.stack.append(None)
 
     def call(self, count: int) -> None:

@@ -44,6 +44,7 @@ class Node:
         "is_direct",
         "is_operand",
         "kind",
+        "may_be_float",
         "name",
         "parent",
         "path",
@@ -65,6 +66,7 @@ class Node:
         self.whole = False  # every part is read, so parts that come or go matter too
         self.fixed = False  # cannot be replaced in a copy of its parent
         self.by_identity = False
+        self.may_be_float = False  # an int that means the same as the equal float
         self.is_direct = True  # flows only into JAX operations
         self.is_operand = False
         self.is_converted = False  # to a Python or NumPy value, on some path through the code

@@ -236,7 +236,10 @@ class GuardWriter:
         elif (kind in (Kind.CONSTANT, Kind.SCALAR) or is_numpy_scalar) and node not in self._by_type:
             constant = self.constant(value)
             is_singleton = value is None or value is MISSING or type(value) is bool
-            self._check(f"{name} is not {constant}" + f" and differs({name}, {constant})" * (not is_singleton), name)
+            failed = f"{name} is not {constant}" + f" and differs({name}, {constant})" * (not is_singleton)
+            if node.may_be_float:
+                failed += f" and differs({name}, {self.constant(float(value))})"
+            self._check(failed, name)
         elif kind is Kind.IDENTITY:
             expected = self._identity(value)
             self._check(f"{name} is not {expected}" + f" or {name} is None" * expected.endswith("()"), name)

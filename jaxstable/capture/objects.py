@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxstable import compat, origins
 from jaxstable.capture import flax_rules
 from jaxstable.capture.values import MISSING
@@ -66,6 +68,7 @@ WRAPPERS: dict[type, Wrapper] = {
     types.BuiltinMethodType: Wrapper(((ATTR, "__name__"), (ATTR, "__self__"))),
     types.MethodWrapperType: Wrapper(((ATTR, "__name__"), (ATTR, "__self__"))),
     types.MappingProxyType: Wrapper(((READ, _proxied),)),
+    jax.tree_util.PyTreeDef: Wrapper(((READ, compat.tree_nodes),)),
     weakref.ReferenceType: Wrapper(((READ, _referent),)),
 }
 # What else tells two wrappers of one type apart, as a value that is safe to compare with `==`.

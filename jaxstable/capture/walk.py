@@ -172,6 +172,7 @@ class Walk:
             self._queue.append((node, usage, owner))
 
     def _apply(self, node: Node, usage: Usage, owner: Node | None) -> None:
+        self.snapshot.may_write |= usage.in_place and node.kind not in (Kind.CONSTANT, Kind.ARRAY)
         for alias in usage.aliases:
             self.demand(node, alias, owner)
         for name, slot in usage.passed_to:
