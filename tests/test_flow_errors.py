@@ -1,6 +1,7 @@
 """`raise` and `assert` fire only on their path, and what cannot be compiled is refused by name."""
 
 import inspect
+import math
 import traceback
 
 import jax
@@ -152,6 +153,16 @@ def test_a_tracing_mistake_surfaces_at_once_on_the_users_line():
     assert isinstance(error, jax.errors.TracerArrayConversionError)
     frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
     assert place(function, "np.asarray") in frames
+
+
+def test_python_needing_a_loop_counter_is_explained():
+    def function(x):
+        step = 1
+        while x < 9:
+            x, step = x + math.sqrt(step), step + 1
+        return x
+
+    assert place(function, "while") in "".join(error_of(cond_dispatch(function), ONE).__notes__)
 
 
 def shapes(x):

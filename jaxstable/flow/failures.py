@@ -109,6 +109,8 @@ def is_tracing_mistake(error: BaseException) -> bool:
     """Whether eager Python would not have raised this."""
     if isinstance(error, ControlFlowError | RecursionError | jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return True
+    if type(error) is AssertionError and not is_from_jax(error):  # whatever its message says about tracers
+        return False
     tb = _innermost(error)
     if tb is not None and not origins.is_library_file((code := tb.tb_frame.f_code).co_filename):
         raise_statement = dis.opmap["RAISE_VARARGS"]

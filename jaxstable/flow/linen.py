@@ -3,10 +3,20 @@
 from collections.abc import Iterable
 
 from jaxstable.capture import flax_rules
+from jaxstable.capture.graph import Node
 from jaxstable.capture.journal import Change
 from jaxstable.capture.objects import ATTR
 
 _SCOPE, _NAME_COUNTERS = (ATTR, "scope"), (ATTR, "autoname_cursor")
+
+
+def is_list_of_children(node: Node) -> bool:
+    """A compact method makes its submodules anew on each call, so nothing reads those of the last one."""
+    return node.step == (ATTR, "children") and node.parent is not None and _is_linens(node.parent.value)
+
+
+def _is_linens(value: object) -> bool:
+    return type(value).__module__ == "flax.linen.module"
 
 
 def rewind_in_place(changes: Iterable[Change]) -> None:
@@ -17,7 +27,11 @@ def rewind_in_place(changes: Iterable[Change]) -> None:
             if old is not None and new is not None and new.rng_counters is old.rng_counters and not new.reservations:
                 old.reservations.clear()
                 record.write_one(_SCOPE, old)
-        is_linens = type(record.target).__module__ == "flax.linen.module"
-        if _NAME_COUNTERS in steps and is_linens and _NAME_COUNTERS in before and not after.get(_NAME_COUNTERS):
+        if (
+            _NAME_COUNTERS in steps
+            and _is_linens(record.target)
+            and _NAME_COUNTERS in before
+            and not after.get(_NAME_COUNTERS)
+        ):
             before[_NAME_COUNTERS].clear()
             record.write_one(_NAME_COUNTERS, before[_NAME_COUNTERS])

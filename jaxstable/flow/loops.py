@@ -27,7 +27,7 @@ _MAX_PEELED = 2
 _MAX_RAISING = 8  # iterations that may raise, after which that counts as a traced exit
 _MAX_UNROLLED = 1024
 _MAX_IMPLIED_BOUND = 100_000  # a longer scan would cost too much memory to be a silent default
-_DICT_VIEWS = type({}.keys()), type({}.values()), type({}.items())
+_DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 _DONE = Exit("done")  # the test failed, so `else` runs
 
 

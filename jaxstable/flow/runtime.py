@@ -89,7 +89,7 @@ def iterable(function: Any, *args: Any) -> Any:
             raise ValueError("range() arg 3 must not be zero")
         return loops.traced_range(start, stop, step)
     if function is itertools.count and len(args) <= 2 and all(type(arg) is int for arg in args):
-        start, step = [*args, *[0, 1][len(args) :]]
+        start, step = args[0] if args else 0, args[1] if len(args) > 1 else 1
         return Indexed(None, lambda n: start + n * step)
     if function is enumerate or function is zip or function is reversed:
         sources, extra = (args[:1], args[1:]) if function is enumerate else (args, ())

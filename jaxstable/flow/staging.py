@@ -88,7 +88,9 @@ def trace(
             )
             if first_error is None and not (needs_values and current.number_sites):
                 raise _for_the_user(error) from error.__cause__
-            first_error = first_error or error
+            if first_error is None:
+                first_error = error
+                _note_loops(error, current.number_sites)
             alternatives = alternatives or _plans_without_merged_numbers(plan, lambda: current.number_sites)
             if not next(alternatives, False):
                 raise _for_the_user(first_error) from first_error.__cause__
@@ -108,6 +110,15 @@ def _plans_without_merged_numbers(plan: Plan, latest_sites: Callable[[], dict[Si
             plan.keeps_numbers = wanted
             yield True
             sites.update(latest_sites())
+
+
+def _note_loops(error: BaseException, number_sites: dict[Site, bool]) -> None:
+    loops = [site.where for site, is_loop in number_sites.items() if is_loop]
+    if loops and isinstance(error, Exception) and failures.is_tracing_mistake(error):
+        error.add_note(
+            f"A traced value decides how long the loop at {loops[-1]} runs, so the Python numbers that change in "
+            "it are traced too. Pass them only to JAX functions, such as jnp.sqrt in place of math.sqrt."
+        )
 
 
 def _for_the_user(error: BaseException) -> BaseException:
