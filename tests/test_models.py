@@ -315,7 +315,7 @@ def test_nnx_graphdef_is_compared_by_content():
         return nnx.merge(graphdef, state)(X)
 
     models = [Model(), Model(), Model()]
-    assert_settles(lambda m: stable_jit(forward)(*nnx.split(m)), lambda m: m(X), models, untraced="marker")
+    assert_settles(lambda m: stable_jit(forward)(*nnx.split(m)), lambda _: Model()(X), models, untraced="marker")
     models[0].eval()
     assert_close(stable_jit(forward)(*nnx.split(models[0])), models[0](X))
 

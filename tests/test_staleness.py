@@ -80,6 +80,10 @@ CHANGES = {
         "k[0] = 3",
     ),
     "array through a no-op": ("a = jnp.ones(3)\nf = lambda x: x * a * sum(a.reshape(3).tolist())", "a = a + 1"),
+    "module imported by name": (
+        "import importlib, string\nstring.example = 2\nf = lambda x: x * importlib.import_module('string').example",
+        "string.example = 3",
+    ),
     "numpy view": ("a = np.ones(6)\nb = a[::2]\nf = lambda x: x * b", "a[2] = 5"),
     "numpy in Python": ("a = np.ones(3)\nf = lambda x: x * float(a.sum())", "a[0] = 5"),
     "numpy 0-d": ("a = np.array(2.0)\nf = lambda x: x * a", "a[...] = 5"),
@@ -258,7 +262,7 @@ def test_float_sweep_compiles_at_most_twice(name):
 def test_float_that_flows_into_jax_stops_being_traced():
     def make(rate):
         def scaled(x):
-            return jnp.tanh(x) * rate
+            return jnp.maximum(x, rate) * rate
 
         return scaled
 

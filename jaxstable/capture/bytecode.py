@@ -220,7 +220,9 @@ class _Simulation:
         elif op == "STORE_DEREF":
             self.store(self.variables[value])
         elif op == "LOAD_GLOBAL":
-            stack += [self.summary.global_usage(value), *[_NULL] * (arg & 1)]
+            # Before Python 3.13 the NULL lies below, and attributes may still be read before the call.
+            loaded = [self.summary.global_usage(value), *[_NULL] * (arg & 1)]
+            stack += loaded if sys.version_info >= (3, 13) else reversed(loaded)
         elif op == "STORE_GLOBAL":
             self.store(self.summary.global_usage(value))
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
