@@ -1,5 +1,6 @@
 """The options of `jax.jit`, checked once at decoration."""
 
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxstable.cache import places
 from jaxstable.cache.transform import Transform
 
 _ARGNUM_OPTIONS = ("donate_argnums", "donate_argnames", "static_argnums", "static_argnames")
+_OPTIONS = tuple(inspect.signature(jax.jit).parameters)[1:]
 
 
 def require_callable(fun: Any, wrapper: str) -> None:
@@ -25,6 +27,11 @@ def _frozen(value: Any) -> Hashable:
 
 
 class Jit(Transform):
+    options: dict[str, Any]
+
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), **dict.fromkeys(_OPTIONS), **self.options}
+
     def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
         self.options = options
         if not options:

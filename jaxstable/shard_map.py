@@ -27,6 +27,9 @@ class ShardMap(Flow):
         self.key = (places.key_of(in_specs), places.key_of(out_specs), tuple(options.items()))
         self.configure(*flow_options)
 
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "in_specs": self.in_places, "out_specs": self.out_places, **self._options}
+
     def _map(self, body: Callable, in_specs: Any, out_specs: Any) -> Callable:
         return jax.shard_map(body, in_specs=in_specs, out_specs=out_specs, **self._options)
 

@@ -57,7 +57,8 @@ def candidates(snapshot: Snapshot, pinned: set[Node], lessons: Lessons) -> list[
         names = collections.Counter(id(node.value) for node in found if not node.is_direct)
         found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]
     if jax.distributed.is_initialized():
-        return found  # what has varied so far may differ between processes, and their programs must not
+        # What has varied so far may differ between processes, and their programs must not.
+        return found + [node for node in snapshot.nodes if _is_float(node) and flows_into_jax(node)]
     arrays = [node for node in snapshot.of_kind(Kind.NUMPY) if node.value.ndim and values.is_numeric_numpy(node.value)]
     found += filter(flows_into_jax, arrays)
     floats = [node for node in snapshot.nodes if node.path in lessons.varying and _is_float(node)]

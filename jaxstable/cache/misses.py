@@ -81,10 +81,10 @@ def _fact(node: Node, inputs: Collection[Node]) -> Fact | None:
     return Fact(label, "structure", f"{cls.__name__}{parts}", (id(cls), named, options))
 
 
-def facts_of(snapshot: Snapshot, inputs: Collection[Node], options: Any) -> Facts:
+def facts_of(snapshot: Snapshot, inputs: Collection[Node], options: dict[str, Any]) -> Facts:
     facts: Facts = {node.path: fact for node in snapshot.nodes if (fact := _fact(node, inputs))}
     facts.update(settings_facts())
-    facts["options"] = Fact("the wrapper's options", "setting", f"{options!r:.200}")
+    facts.update({name: Fact(name, "setting", f"{value!r:.200}") for name, value in options.items()})
     return facts
 
 

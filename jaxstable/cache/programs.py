@@ -49,6 +49,9 @@ class _Substitute(jaxprs.Interpreter):
     def apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         if self.ignore_rules and fingerprint.has_users_rule(eqn):
             return self.run(eqn.params["call_jaxpr"], *operands)
+        # Which nested jaxprs are shared depends on JAX's caches, and shows in the module unless they are inlined.
+        if jaxprs.can_enter(eqn) and jax.distributed.is_initialized():
+            return self.enter(eqn, operands)
         if jaxprs.can_enter(eqn) and any(map(self._changes, jaxprs.subjaxprs(eqn))):
             return self.enter(eqn, operands)
         return compat.bind(eqn, operands)
@@ -128,12 +131,14 @@ class Program:
 
 
 def same_on_every_process() -> contextlib.AbstractContextManager:
-    """Collectives hang when processes compile them from different Python call stacks."""
+    """Collectives hang unless all processes compile the very same module, source locations included."""
     return compat.without_source_locations() if jax.distributed.is_initialized() else contextlib.nullcontext()
 
 
 def _choose_holes(found: Fingerprint, literals: list[bytes], earlier: list[Program]) -> list[int | None]:
     """Make inputs of the literals that have varied. Those that have varied in step share one."""
+    if jax.distributed.is_initialized():
+        return [None] * len(literals)  # what has varied differs between processes, and their programs must not
     # A third program means that coincidence hid a variation, so every float goes.
     all_floats = len(earlier) > 1
     groups: dict[Hashable, int] = {}

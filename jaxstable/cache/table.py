@@ -229,7 +229,7 @@ class Table:
                 entry.expected = {node.path for node in traced.attempt.inputs}, entries.summary_of(traced)
             functions.admit_entry(self, entry)
         wants_facts = is_new or obstacle is None
-        facts = misses.facts_of(snapshot, set(traced.attempt.inputs), self.transform.key) if wants_facts else {}
+        facts = misses.facts_of(snapshot, set(traced.attempt.inputs), self.transform.describe()) if wants_facts else {}
         function.record(is_new, facts, obstacle)
         operands = placement.apart_from_donated(entries.operands_of(sources), program.signature)
         if not entry.is_plain:
@@ -317,7 +317,7 @@ def note_compile() -> functions.Function | None:
     if entry.run is program.jitted and not any(values.is_tracer(node.value) for node in arrays):
         before, program.placement = program.placement, misses.placement_of(snapshot)
         if before is not None and before != program.placement:
-            if entry.hits:
+            if entry.hits or frame.f_code is not Table._run.__code__:
                 table.function.settled_hits -= 1
             else:
                 table.function.retraces -= 1

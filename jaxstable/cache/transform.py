@@ -49,6 +49,10 @@ class Transform:
     carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
     takes_self = False  # whether `in_places` may start with an entry for the instance of a bound method
 
+    def describe(self) -> dict[str, Any]:
+        """The options by the names that the user knows, for explaining a miss."""
+        return {"the wrapper": self.name}
+
     def bound(self) -> "Transform":
         """The same options for a method, whose first argument has become part of the callable."""
         bound = copy.copy(self)
