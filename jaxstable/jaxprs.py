@@ -149,11 +149,25 @@ class Interpreter:
     def enter_while(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
         params = eqn.params
         split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: self.loop_test(self.run(params["cond_jaxpr"], *operands[:split], *carry)[0]),
-            lambda carry: self.run(params["body_jaxpr"], *operands[split:start], *carry),
-            operands[start:],
-        )
+
+        def test(carry: list[Any]) -> Any:
+            return self.loop_test(self.run(params["cond_jaxpr"], *operands[:split], *carry)[0])
+
+        def step(carry: list[Any]) -> list[Any]:
+            return self.run(params["body_jaxpr"], *operands[split:start], *carry)
+
+        if not params["cond_jaxpr"].out_avals[0].shape:
+            return lax.while_loop(test, step, operands[start:])
+
+        # `vmap` has given the test one lane for each row of the carry, which `lax.while_loop` does not accept.
+        def step_lanes(carry: list[Any]) -> list[Any]:
+            lanes = test(carry)
+            return [
+                lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
+                for new, old in zip(step(carry), carry)
+            ]
+
+        return lax.while_loop(lambda carry: test(carry).any(), step_lanes, operands[start:])
 
     def loop_test(self, test: Any) -> Any:
         return test

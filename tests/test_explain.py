@@ -79,6 +79,9 @@ def test_names_the_option_that_changed():
     js.stable_jit(double, keep_unused=False)(X)
     js.stable_jit(double, keep_unused=True)(X)
     assert "keep_unused: False -> True" in js.stable_jit(double).explain()
+    js.cond_dispatch(double, mode="device")(X)
+    js.cond_dispatch(double, mode="device", max_paths=8)(X)
+    assert "max_paths: 64 -> 8" in js.cond_dispatch(double).explain()
 
 
 def test_names_the_object_that_prevents_a_hit():

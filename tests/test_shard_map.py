@@ -127,6 +127,20 @@ def through_a_loop(w, x):
     return x
 
 
+def through_a_shared_loop(w, x):
+    if x.sum() > 0:
+        level = w
+        for _ in range(5):
+            x, level = x * w, level * 2
+            if level > 10:
+                break
+    return x
+
+
+def through_a_rule_with_mixed_operands(w, x):
+    return jnp.logaddexp(x + 0.5, w) if x.sum() > 0 else x  # has a tie, where only the rule is right
+
+
 def shared_then_own(w, x):
     if w > 1:
         if x.sum() > 0:
@@ -138,7 +152,16 @@ def shared_then_own(w, x):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize(
     "body",
-    [used_on_one_side, through_library_code, through_a_scan, through_a_custom_rule, through_a_loop, shared_then_own],
+    [
+        used_on_one_side,
+        through_library_code,
+        through_a_scan,
+        through_a_custom_rule,
+        through_a_loop,
+        through_a_shared_loop,
+        through_a_rule_with_mixed_operands,
+        shared_then_own,
+    ],
 )
 def test_gradient_of_a_shared_weight(line, body, check_vma):
     mapped = js.stable_shard_map(body, line, (P(), P("i")), P("i"), check_vma=check_vma)

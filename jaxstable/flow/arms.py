@@ -1,15 +1,16 @@
 """Evaluates the jaxpr of an arm or a loop body where it has been placed."""
 
 import copy
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import zero_from_primal
 
 from jaxstable import compat, jaxprs
-from jaxstable.cache import fingerprint
 from jaxstable.flow import devices, failures
 from jaxstable.flow.session import Refusal
 
@@ -67,25 +68,6 @@ class Arm(jaxprs.Interpreter):
                 test &= lax.pmin(condition.astype(jnp.int32), self._shared_on) > 0 if self._shared_on else condition
         return test
 
-    def enter_while(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        params = eqn.params
-        if not params["cond_jaxpr"].out_avals[0].shape:
-            return super().enter_while(eqn, operands)
-        # `vmap` has given the test one lane for each row of the carry, which `lax.while_loop` does not accept.
-        split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-
-        def test(carry: list[Any]) -> Any:
-            return self.loop_test(self.run(params["cond_jaxpr"], *operands[:split], *carry)[0])
-
-        def step(carry: list[Any]) -> list[Any]:
-            lanes, after = test(carry), self.run(params["body_jaxpr"], *operands[split:start], *carry)
-            return [
-                lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)
-                for new, old in zip(after, carry)
-            ]
-
-        return lax.while_loop(lambda carry: test(carry).any(), step, operands[start:])
-
     def apply(self, eqn: Any, operands: list[Any]) -> list[Any]:
         if eqn.primitive is failures.abort_p:
             self.fail(operands[0])
@@ -133,15 +115,41 @@ class Arm(jaxprs.Interpreter):
     def _with_traced_types(self, eqn: Any, operands: list[Any], added: frozenset) -> list[Any]:
         """A derivative rule cannot be given new types, so it is shown the old ones."""
         if any(added & _varying(atom.aval) for atom in eqn.invars):
-            if not fingerprint.has_users_rule(eqn):
-                return self.run(eqn.params["call_jaxpr"], *operands)
+            if eqn.primitive.name == "custom_jvp_call":
+                return _retyped_custom_jvp(eqn, added)(*(jaxprs.vary(x, added) for x in operands))
             raise Refusal(
                 f"{compat.equation_site(eqn)}: under a condition that varies across devices, a function with a "
-                "custom derivative gets both shared and per-device values, so its gradient would need a "
+                "custom_vjp gets both shared and per-device values, so its gradient would need a "
                 f"collective. Pass the shared ones through lax.pcast(x, {devices.ordered(added)}, to='varying')."
             )
         results = compat.bind(eqn, [devices.retype(x, _varying(atom.aval)) for x, atom in zip(operands, eqn.invars)])
         return [devices.retype(x, jaxprs.varying_axes(x) | added) for x in results]
+
+
+def _retyped_custom_jvp(eqn: Any, added: frozenset) -> Callable:
+    """The same function and rule for operands that all vary. The casts inside them, whose gradient is a psum, go."""
+    arm = Arm()
+    arm._result_axes = added
+    call = jax.custom_jvp(lambda *operands: arm.run(eqn.params["call_jaxpr"], *operands))
+    inexact = [jnp.issubdtype(atom.aval.dtype, jnp.inexact) for atom in eqn.invars]
+
+    def original_jvp(primals: list[Any], tangents: list[Any]) -> list[Any]:
+        given = iter(tangents)
+        padded = [next(given) if has_one else zero_from_primal(x) for x, has_one in zip(primals, inexact)]
+        results, derivatives = jax.jvp(lambda *operands: compat.bind(eqn, operands), primals, padded)
+        return [*results, *(each for each in derivatives if each.dtype != jax.dtypes.float0)]
+
+    @call.defjvp
+    def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        examples = [devices.retype(x, _varying(atom.aval)) for x, atom in zip(primals, eqn.invars)]
+        closed = jaxprs.trace(original_jvp, examples, list(itertools.compress(examples, inexact)))
+        outputs = arm.run(closed, *primals, *itertools.compress(tangents, inexact))
+        results, derivatives = outputs[: len(eqn.outvars)], iter(outputs[len(eqn.outvars) :])
+        return results, [
+            next(derivatives) if jnp.issubdtype(x.dtype, jnp.inexact) else zero_from_primal(x) for x in results
+        ]
+
+    return call
 
 
 def first_failure(earlier: Any, later: Any) -> Any:

@@ -53,13 +53,9 @@ def collectives(eqns: Sequence[Any], over: frozenset) -> Collectives | None:
     return None if first is None else Collectives(axes, first)
 
 
-class Divergence(Refusal):
-    pass
-
-
 def refuse_divergent(eqns: Sequence[Any], axes: frozenset, where: str) -> None:
     if found := collectives(eqns, axes):
-        raise Divergence(found.complaint(where))
+        raise Refusal(found.complaint(where))
 
 
 def agree(index: Any, found: Collectives, where: str) -> tuple[Any, Any, ControlFlowError]:

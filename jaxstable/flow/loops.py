@@ -248,7 +248,7 @@ class _Rolling:
         self._all_columns = emit.columns_of(self._merges)
         offset = len(self._merges) > 1
         self._all_columns[offset : offset + len(self._columns)] = self._columns
-        outputs, code = regions.emit_paths(exploration, self._all_columns)
+        outputs, code = emit.Emitter(exploration.paths, self._all_columns).emit()
         self._may_fail = code is not None
         code = jnp.int32(0) if code is None else code
         outputs = self._settle_types(outputs, carried, offset)

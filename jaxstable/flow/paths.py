@@ -16,7 +16,7 @@ from jaxstable.capture.graph import Kind
 from jaxstable.capture.journal import Journal, Record
 from jaxstable.capture.walk import Walk
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, linen, session
+from jaxstable.flow import devices, failures, linen, session
 from jaxstable.flow.merge import TRACE_STATE, Merge, Outcome, Sketcher, StandIn
 from jaxstable.flow.session import DeadEnd, Refusal, Restart, Site
 
@@ -209,7 +209,8 @@ class Exploration:
         self.site, self.scope, self._run = site, scope, run
         self._session = current = session.current()
         self._free_decisions, self._limit = int(arms > 1), current.max_paths + arms - 1
-        self._isolating_limit = min(self._limit, _PATHS_BEFORE_ISOLATING + arms - 1)
+        # Replay copies what follows a call into both arms. On a mesh that could be a collective, so join at once.
+        self._isolating_limit = 0 if devices.manual_axes() else min(self._limit, _PATHS_BEFORE_ISOLATING + arms - 1)
         self.paths: list[Path] = []
         self.calls: set[str] = set()  # lines of rewritten code whose callees took decisions
         self._scripts: list[tuple[int, ...]] = [()]
@@ -240,7 +241,7 @@ class Exploration:
                 self.calls.add(str(origins.site_of(frame)))
         count = len(self.paths) + len(self._scripts)
         if count > self._isolating_limit:
-            self.isolate_calls()
+            self._isolate_calls()
         if count > self._limit:
             reason = f" Its arms could not be merged: {decision.difference}." if decision.difference else ""
             raise Refusal(
@@ -249,7 +250,7 @@ class Exploration:
                 "available, or raise max_paths."
             )
 
-    def isolate_calls(self) -> None:
+    def _isolate_calls(self) -> None:
         """Start again, joining the paths of each branching callee where it returns, if that is yet to be tried."""
         isolated = self._session.plan.isolated_calls
         if not self.calls <= isolated:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxstable import compat
 from jaxstable.capture import values
-from jaxstable.flow import devices, emit, failures, merge, paths, session
+from jaxstable.flow import emit, failures, merge, paths, session
 from jaxstable.flow.merge import Merge
 from jaxstable.flow.paths import Choice, Exit, Exploration, Option, Scope
 from jaxstable.flow.session import DeadEnd, Refusal, Restart, Site
@@ -24,14 +24,6 @@ def merger(
         return values.is_tracer(value) and id(compat.trace_of(value)) in traces
 
     return functools.partial(Merge, exploration.site, is_local=is_local, **options)
-
-
-def emit_paths(exploration: Exploration, columns: Sequence[emit.Column]) -> tuple[list[Any], Any]:
-    try:
-        return emit.Emitter(exploration.paths, columns).emit()
-    except devices.Divergence:
-        exploration.isolate_calls()  # the collective may come after the callee that branches
-        raise
 
 
 def note_writes(merges: Sequence[Merge], site: Site) -> None:
@@ -63,7 +55,7 @@ def join(exploration: Exploration) -> Result:
             f"{site.where}: this branch takes the function past max_paths={limit}, because {difference}. "
             "Give the arms results of the same shape and type, or raise max_paths."
         )
-    outputs, code = emit_paths(exploration, emit.columns_of(merges))
+    outputs, code = emit.Emitter(exploration.paths, emit.columns_of(merges)).emit()
     if code is not None:
         failures.abort_p.bind(code)
         session.current().aborts += 1

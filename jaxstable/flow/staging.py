@@ -169,7 +169,7 @@ def _trace_once(
     writer = state or (merges[0] if merges else None)
     if writer is not None and traced_arguments is not None:
         _refuse_outliving_writes(writer, where)
-    outputs, code = regions.emit_paths(exploration, columns + emit.columns_of(merges))
+    outputs, code = emit.Emitter(exploration.paths, columns + emit.columns_of(merges)).emit()
     if state is not None:
         state.realize(outputs[: len(columns)])
     index, filled = emit.split_outputs(merges, outputs[len(columns) :])

@@ -78,6 +78,9 @@ class Flow(Transform):
         self.mode, self.limits = mode, Limits(max_paths, max_iterations)
         self.key = (self.key, mode, self.limits)
 
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "mode": self.mode, **self.limits._asdict()}
+
     def stage(self, fun: Any, args: tuple, kwargs: dict[str, Any], python_scalars: Sequence[Any]) -> Staged:
         copied = {key for key in (*range(len(args)), *kwargs) if key not in self.static}
         copied -= {key + len(args) for key in self.static if type(key) is int and key < 0}
