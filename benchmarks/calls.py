@@ -85,7 +85,7 @@ def linen():
         model = Stack(layers)
         variables = model.init(jax.random.key(0), VECTOR)
         calls = (bound(jit(model.apply), variables, VECTOR) for jit in (stable_jit, jax.jit))
-        yield side_by_side(f"linen apply, {layers} layers", "jax.jit(apply)", *calls)
+        yield side_by_side(f"linen apply, depth {layers}", "jax.jit(apply)", *calls)
 
 
 def other_wrappers():

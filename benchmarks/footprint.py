@@ -1,9 +1,11 @@
 """Memory over many calls, and import time."""
 
 import gc
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import jax
@@ -43,7 +45,10 @@ def _new_integer(n):
 
 def _import_seconds():
     code = "import time, jax; start = time.perf_counter(); import jaxstable; print(time.perf_counter() - start)"
-    return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(7))
+    with tempfile.TemporaryDirectory() as bytecode:  # as after `pip install`; the first run fills it
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        times = [float(subprocess.check_output([sys.executable, "-c", code], env=environment)) for _ in range(8)]
+    return statistics.median(times[1:])
 
 
 def run():

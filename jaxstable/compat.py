@@ -10,10 +10,8 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import jax
-import jax.extend.core as jex
-import jax.extend.source_info_util
 import numpy as np
-from jax._src import api_util, config, core, dtypes, pjit, shard_map, tree_util
+from jax._src import api_util, config, core, dtypes, pjit, shard_map, source_info_util, tree_util, util
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.sharding_impls import UnspecifiedValue
 from jaxlib import _jax
@@ -26,6 +24,11 @@ Infer: Any = shard_map.Infer  # the default of in_specs
 KeyArray: Any = type("KeyArray", (), {})
 for _module in ("jax._src.random.prng", "jax._src.prng"):
     KeyArray = getattr(sys.modules.get(_module), "PRNGKeyArray", KeyArray)
+
+# `jax.extend` exports these too, but importing it loads Pallas, which takes half as long as all of jaxstable.
+Literal, Primitive, Var = core.Literal, core.Primitive, core.Var
+jaxpr_as_fun, get_opaque_trace_state = core.jaxpr_as_fun, core.get_opaque_trace_state
+register_cache = util.register_cache
 
 # Configuration
 
@@ -248,7 +251,7 @@ class BoolHook:
 
 # Jaxprs
 
-JAXPR_TYPES = (jex.Jaxpr, jex.ClosedJaxpr)
+JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -263,9 +266,8 @@ def bind(eqn: Any, operands: Iterable[Any], **changed_params: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def equation_context(eqn: Any) -> Iterator[None]:
-    sources = jax.extend.source_info_util
-    name_stack = sources.current_name_stack() + eqn.source_info.name_stack
-    with sources.user_context(eqn.source_info.traceback, name_stack=name_stack), eqn.ctx.manager:
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack), eqn.ctx.manager:
         yield
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
-import jax.extend.core as jex
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -128,7 +127,7 @@ class Interpreter:
                 env.update(zip(eqn.outvars, self.apply(eqn, [self.read(atom, env) for atom in eqn.invars])))
 
     def read(self, atom: Any, env: dict[Any, Any]) -> Any:
-        return self.constant(atom, atom.val, atom.aval) if isinstance(atom, jex.Literal) else env[atom]
+        return self.constant(atom, atom.val, atom.aval) if isinstance(atom, compat.Literal) else env[atom]
 
     def carrying(self, carried: Sequence[Any]) -> Self:
         inner = copy.copy(self)

@@ -17,7 +17,6 @@ from jaxstable.wrapper import Shortcut
 Carry = TypeVar("Carry")
 _UNSET: Any = object()
 _WERE_CONCRETE = "traced to save compiles"
-_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class _Split:
@@ -202,12 +201,12 @@ def stable_scan(
         >>> float(discounted(jnp.ones(3), 0.5))
         1.75
     """
-    return _SCAN.table(f).call(f, (init, xs, length, reverse, unroll), _NO_KEYWORDS)
+    return _SCAN.table(f).call(f, init, xs, length, reverse, unroll)
 
 
 def stable_while_loop(cond_fun: Callable[[Carry], Any], body_fun: Callable[[Carry], Carry], init_val: Carry) -> Carry:
     """`jax.lax.while_loop` that compiles once, however often its functions are made again."""
-    return _WHILE.table(body_fun).call((cond_fun, body_fun), (init_val,), _NO_KEYWORDS)
+    return _WHILE.table(body_fun).call((cond_fun, body_fun), init_val)
 
 
 def stable_fori_loop(
@@ -231,7 +230,7 @@ def stable_fori_loop(
         args = (init_val, bounds, _WERE_CONCRETE, unroll)
     else:
         args = (init_val, None, tuple(map(_on_host, bounds)), unroll)
-    return _FORI.table(body_fun).call(body_fun, args, _NO_KEYWORDS)
+    return _FORI.table(body_fun).call(body_fun, *args)
 
 
 def _on_host(bound: Any) -> Any:
@@ -250,7 +249,7 @@ def _operands(operands: tuple, operand: Any) -> tuple:
 
 def stable_cond(pred: Any, true_fun: Callable, false_fun: Callable, *operands: Any, operand: Any = _UNSET) -> Any:
     """`jax.lax.cond` that compiles once, however often its branches are made again."""
-    return _COND.table(true_fun).call((true_fun, false_fun), (pred, _operands(operands, operand)), _NO_KEYWORDS)
+    return _COND.table(true_fun).call((true_fun, false_fun), pred, _operands(operands, operand))
 
 
 def stable_switch(index: Any, branches: Sequence[Callable], *operands: Any, operand: Any = _UNSET) -> Any:
@@ -262,11 +261,9 @@ def stable_switch(index: Any, branches: Sequence[Callable], *operands: Any, oper
     if count not in _switches:
         _switches[count] = Shortcut(_Lax("stable_switch", _switch, _plain_switch, "index operands branches", 1, count))
         _switches[count].transform.key = ("stable_switch", count)
-    return (
-        _switches[count].table(branches[0]).call(branches, (index, _operands(operands, operand), count), _NO_KEYWORDS)
-    )
+    return _switches[count].table(branches[0]).call(branches, index, _operands(operands, operand), count)
 
 
 def stable_map(f: Callable, xs: Any, *, batch_size: int | None = None) -> Any:
     """`jax.lax.map` that compiles once, however often `f` is made again."""
-    return _MAP.table(f).call(f, (xs, batch_size), _NO_KEYWORDS)
+    return _MAP.table(f).call(f, xs, batch_size)

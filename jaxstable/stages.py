@@ -80,7 +80,7 @@ def trace(table: Table, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         some_args, some_kwargs = jax.tree.unflatten(tree, filled)
         rest = iter(some_args)
         all_args = tuple(arg if n in declared else next(rest) for n, arg in enumerate(args))
-        return table.call(fun, all_args, {**kwargs, **some_kwargs})
+        return table.call(fun, *all_args, **{**kwargs, **some_kwargs})
 
     def without_statics(*given_args: Any, **given_kwargs: Any) -> tuple[tuple, dict[str, Any]]:
         given = tree.flatten_up_to((given_args, given_kwargs))
@@ -113,7 +113,7 @@ def _call_in_place(table: Table, fun: Any, statics: dict, _compiled: Any, args: 
             all_args.insert(key, value)
         else:
             all_kwargs[key] = value
-    return table.call(fun, tuple(all_args), all_kwargs)
+    return table.call(fun, *all_args, **all_kwargs)
 
 
 def _from_end(selection: Any, args: tuple) -> list[int]:

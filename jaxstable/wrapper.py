@@ -3,8 +3,8 @@
 import copy
 import functools
 import sys
-import types
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
@@ -21,6 +21,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S = TypeVar("S")
+_MAX_SHORTCUTS = 4096
 
 
 class Wrapped(Protocol[P, R_co]):
@@ -56,20 +57,20 @@ class Wrapper(wrapt.BaseObjectProxy):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        method = types.MethodType(self.__wrapped__, instance)
+        method = MethodType(self.__wrapped__, instance)
         return wrap(method, self._self_table.for_method(method))
 
     def __eq__(self, other: object) -> bool:
         if self is other or type(other) is not Wrapper:
             return self is other
         mine, theirs = self.__wrapped__, other.__wrapped__
-        return type(mine) is types.MethodType and mine == theirs and self._self_table is other._self_table
+        return type(mine) is MethodType and mine == theirs and self._self_table is other._self_table
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self.__wrapped__) + 1 if type(self.__wrapped__) is types.MethodType else id(self)
+        return hash(self.__wrapped__) + 1 if type(self.__wrapped__) is MethodType else id(self)
 
     def __repr__(self) -> str:
         return f"<{self._self_table.transform.name} of {self.__wrapped__!r}>"
@@ -87,7 +88,7 @@ class Wrapper(wrapt.BaseObjectProxy):
         module = sys.modules.get(getattr(fun, "__module__", None) or "")
         if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
             return name
-        if type(fun) is types.MethodType and getattr(fun.__self__, fun.__name__, None) == self:
+        if type(fun) is MethodType and getattr(fun.__self__, fun.__name__, None) == self:
             return getattr, (fun.__self__, fun.__name__)
         return wrap_with, (fun, self._self_table.transform)
 
@@ -128,7 +129,7 @@ _set_table, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_table",
 def wrap(fun: Any, table: Table) -> Any:
     wrapper = Wrapper(fun)
     _set_table(wrapper, table)
-    _set_call(wrapper, types.MethodType(table.direct, fun))
+    _set_call(wrapper, MethodType(table.call, fun))
     return wrapper
 
 
@@ -136,29 +137,32 @@ def wrap_with(fun: Any, transform: Any) -> Any:
     return wrap(fun, table_of(fun, transform))
 
 
-class Shortcut(dict[Any, tuple[Table, Any]]):
+class Shortcut:
     """Finds the table of a plain function or method by the id of its code, for one transform."""
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
-        functions.shortcuts.append(self)
+        self._known: dict[Any, tuple[Table, Any]] = {}
+        functions.shortcuts.append(self._known)
 
     def table(self, fun: Any) -> Table:
-        if type(fun) is types.FunctionType:
-            code, key = fun.__code__, id(fun.__code__)
-        elif type(fun) is types.MethodType and type(fun.__func__) is types.FunctionType:
-            code, key = fun.__func__, (id(fun.__func__), id(type(fun.__self__)))  # type: ignore[assignment]
-        else:
-            return table_of(fun, self.transform)
-        found = self.get(key)
-        if found is not None:
-            return found[0]
+        try:
+            if type(fun) is FunctionType:
+                return self._known[id(fun.__code__)][0]
+            if type(fun) is MethodType:
+                return self._known[id(fun.__func__), id(type(fun.__self__))][0]
+        except KeyError:
+            pass
         table = table_of(fun, self.transform)
-        is_own_code = type(fun) is types.FunctionType and functions.identify(fun)[0] is code
-        if is_own_code or (type(fun) is types.MethodType and "<locals>" not in type(fun.__self__).__qualname__):
-            if len(self) > 4096:
-                self.clear()
-            self[key] = table, code  # holding the code keeps its id from being reused
+        if len(self._known) > _MAX_SHORTCUTS:
+            self._known.clear()
+        # Holding the code, or the method and its class, keeps their ids from being reused.
+        if type(fun) is FunctionType and functions.identify(fun)[0] is fun.__code__:
+            self._known[id(fun.__code__)] = table, fun.__code__
+        elif type(fun) is MethodType and type(fun.__func__) is FunctionType:
+            method, owner = fun.__func__, type(fun.__self__)
+            if "<locals>" not in owner.__qualname__:
+                self._known[id(method), id(owner)] = table, (method, owner)
         return table
 
 

@@ -200,3 +200,49 @@ def test_users_exception_comes_out_as_it_is():
         stable_jit(picky)(X, 1, "bad")
     assert caught.value in raised
     assert_settles(lambda n: stable_jit(picky)(X, n, "good"), lambda n: X * n, range(3), untraced="picky")
+
+
+OTHER_TYPES = {
+    "shape": lambda: jnp.ones(5),
+    "rank": lambda: jnp.ones((3, 3)),
+    "dtype": lambda: jnp.ones(3, jnp.int8),
+    "weak type": lambda: jnp.full(3, 1.0),
+    "NumPy": lambda: np.ones(4, np.float32),
+    "no array": lambda: types.SimpleNamespace(shape=(9,), size=9, dtype=X.dtype, aval=jax.typeof(X)),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"in_shardings": None}, {"donate_argnums": 0}], ids=str)
+@pytest.mark.parametrize("other", OTHER_TYPES)
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_an_unused_argument_changes_type_after_many_hits(other, options):
+    def describe(x):
+        return jnp.array([x.size, len(x.shape), x.dtype.itemsize, getattr(x, "weak_type", False)])
+
+    fast = stable_jit(describe, **options)
+    fast.clear_cache()
+    for make in [lambda: jnp.ones(3)] * 4 + [OTHER_TYPES[other]] * 3 + [lambda: jnp.ones(3)]:
+        assert_close(fast(make()), describe(make()))
+
+
+def test_calls_that_alternate_in_any_order_are_hits():
+    def head(x, size):
+        return x[:size].mean()
+
+    calls = [(jnp.arange(float(length)), size) for length in (4, 5, 6) for size in (1, 2, 3)]
+    order = [*calls, *(calls[n] for n in np.random.default_rng(0).integers(len(calls), size=60))]
+    fast = stable_jit(head)
+    assert_settles(lambda call: fast(*call), lambda call: head(*call), order, len(calls), untraced="head")
+
+
+def test_known_shapes_pass_no_tracing():
+    fast = stable_jit(lambda x: x / x.size)
+    short, long = jnp.ones(2), jnp.ones(4)
+    fast.precompile(short)
+    fast.precompile(long)
+    for _ in range(3):
+        fast(long)
+    fast(short), fast(short)
+    with jax.no_tracing():
+        results = fast(long), fast(short)
+    assert_close(results, (long / 4, short / 2))

@@ -1,5 +1,7 @@
 """Flax linen, Flax NNX, Optax and Equinox under `stable_jit`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -132,6 +134,20 @@ def test_linen_interceptors_and_axis_rules():
     assert_close(count_rules(X), X)
     with nn.logical_axis_rules([("batch", "d")]):
         assert_close(count_rules(X), X + 1)
+
+
+def test_interceptor_of_another_thread():
+    model = nn.Dense(2)
+    variables, fast = model.init(KEY, X), stable_jit(model.apply)
+    plain = [fast(variables, X) for _ in range(3)][-1]
+
+    def intercepted():
+        with nn.intercept_methods(lambda call, args, kwargs, _: call(*args, **kwargs) * 2):
+            return fast(variables, X)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_close(pool.submit(intercepted).result(), plain * 2)
+        assert_close(pool.submit(fast, variables, X).result(), plain)
 
 
 def test_stable_jit_on_a_linen_method():

@@ -13,7 +13,8 @@ from jaxstable.cache.programs import Program, Signature
 from jaxstable.cache.tracing import Tracing
 from jaxstable.capture import arguments, flax_rules, values
 from jaxstable.capture.graph import Kind, Node
-from jaxstable.capture.guards import GuardWriter, Miss, Requirements
+from jaxstable.capture.guard_code import Miss
+from jaxstable.capture.guards import GuardWriter, Requirements
 
 HEADER = 4  # fun, args, kwargs and the caller's objects precede the operands of an entry that is not plain
 
@@ -92,15 +93,14 @@ class Entry:
     def __init__(self) -> None:
         self.guard: Callable = _never
         self.execute: Callable = _never
+        self.direct_source: str | None = None
         self.hits = 0
         self.hits_when_ranked = 0
         self.detours: dict[Hashable, Entry] = {}  # where to look next after this guard fails in a known way
+        self.followers: dict[Hashable, Entry] = {}  # which entry then took the call
         self.table: Any = None
         self.stored_bytes = 0
         self.expected: tuple[set[int], Hashable] | None = None
-
-    def leave_context_to_program(self, enabled: bool) -> None:
-        self.guard.__globals__["checks_context"] = self.execute if enabled and self.is_plain else None
 
     def attach(self, traced: Tracing, program: Program) -> None:
         attempt, transform = traced.attempt, traced.request.transform
@@ -154,7 +154,8 @@ class Entry:
         by_type = set(attempt.inputs)
         if not late_code:
             by_type.update(_swappable(traced, sources))
-        writer = GuardWriter(snapshot, Requirements(by_type, traced.top_level_only, reach.cells))
+        checked = set(attempt.arguments[: self.program.signature.checked_arguments])
+        writer = GuardWriter(snapshot, Requirements(by_type, checked, traced.top_level_only, reach.cells))
         operands = []
         for source in sources:
             if type(source) is Node:
@@ -167,7 +168,8 @@ class Entry:
         if not self.is_plain:
             references = "".join(f"{writer.variable(node)}, " for node in attempt.references)
             operands = ["fun", "args", "kwargs", f"({references})", *operands]
-        self.guard = writer.finish(operands)
+        self.guard = writer.guard(operands)
+        self.direct_source = writer.direct_source(operands) if self.is_plain else None
         return None
 
 

@@ -7,7 +7,6 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as jex
 import numpy as np
 
 from jaxstable import compat, jaxprs, origins
@@ -117,7 +116,7 @@ class _Reader:
         return "slot", self._slot_numbers[identity], slot.aval
 
     def _atom(self, atom: Any) -> Any:
-        if not isinstance(atom, jex.Literal):
+        if not isinstance(atom, compat.Literal):
             return self._slot(self._unread[atom]) if atom in self._unread else self._numbers[atom]
         aval: Any = atom.aval
         if aval.dtype == jax.dtypes.float0:

@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-import jax.extend.backend
+import jax
 
-from jaxstable import origins, settings
+from jaxstable import compat, origins, settings
 from jaxstable.cache import misses
 from jaxstable.cache.entry import Entry
 from jaxstable.cache.programs import Programs
@@ -198,4 +198,4 @@ class _Everything:
 
 
 _everything = _Everything()
-jax.extend.backend.register_backend_cache(_everything, "jaxstable")
+compat.register_cache(_everything, "jaxstable")

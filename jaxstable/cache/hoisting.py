@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 
@@ -87,7 +86,7 @@ def _follow(closed: Any, on_host: dict[Any, frozenset[Node]], found: set[Node]) 
     on_host.update((var, frozenset()) for var, const in zip(jaxpr.constvars, consts) if not values.is_array(const))
 
     def origin(atom: Any) -> frozenset[Node] | None:
-        return frozenset() if isinstance(atom, jex.Literal) else on_host.get(atom)
+        return frozenset() if isinstance(atom, compat.Literal) else on_host.get(atom)
 
     for eqn in jaxpr.eqns:
         operands, name = [origin(atom) for atom in eqn.invars], eqn.primitive.name

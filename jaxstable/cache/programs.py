@@ -25,9 +25,17 @@ class Signature(NamedTuple):
     options: tuple[tuple[str, Any], ...]
     context: tuple
 
+    @property
+    def checked_arguments(self) -> int:
+        """How many arguments the program checks by itself. `in_shardings` changes the types that it sees."""
+        return self.arguments if self.in_shardings is None else 0
 
-class ContextChanged(ValueError):
-    """JAX's C++ dispatch compares trace contexts anyway, so a program leaves that check to it."""
+
+class WrongProgram(ValueError):
+    """A program was called in another trace context, or with arguments of other types.
+
+    JAX's C++ dispatch compares both anyway and traces again if they differ, so a guard may leave them to it.
+    """
 
 
 class _Substitute(jaxprs.Interpreter):
@@ -70,6 +78,7 @@ class Program:
         self.literals = [fingerprint.literal_bytes(literal) for literal in found.literals]
         self.callbacks, self.rules = found.callbacks, found.rules
         self.signature = signature
+        self.accepts: list[tuple] = []  # the trace context and argument types that it was staged for
         self.jaxpr: Any = None
         self.placement: dict[Any, Any] | None = None  # of the inputs at the latest XLA compile
         self.executors: dict[Hashable, Callable] = {}
@@ -94,13 +103,13 @@ class Program:
             return _Substitute(positions, inputs[count:], ignore_rules, copies).run(closed, *args)
 
         evaluate: list[Callable] = [evaluate_original]
-
-        contexts: list[tuple] = []
+        accepts = self.accepts
 
         def program(*inputs: Any) -> Any:
-            if contexts and contexts[0] != compat.trace_context():
-                raise ContextChanged
-            contexts[:] = [compat.trace_context()]
+            called_for = compat.trace_context(), *map(jax.typeof, inputs[: signature.checked_arguments])
+            if accepts and accepts != [called_for]:
+                raise WrongProgram
+            accepts[:] = [called_for]
             return jax.tree.unflatten(signature.out_tree, evaluate[0](*inputs))
 
         program.__name__ = program.__qualname__ = self._name
@@ -114,7 +123,7 @@ class Program:
         self.jitted = jax.jit(program, donate_argnums=signature.donated, **options)
         with same_on_every_process():
             self.jaxpr = self.jitted.trace(*operands).jaxpr
-        evaluate[0] = jax.extend.core.jaxpr_as_fun(self.jaxpr)
+        evaluate[0] = compat.jaxpr_as_fun(self.jaxpr)
         if ignore_rules:
             self.rules = []
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from jaxstable.cache.transform import Transform
 from jaxstable.capture import flax_rules, values
 from jaxstable.capture.arguments import CallWalk
 from jaxstable.capture.graph import Kind, Snapshot
-from jaxstable.capture.guards import Miss
+from jaxstable.capture.guard_code import Miss, direct_form
 
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _EMPTY = Entry()
@@ -36,6 +36,8 @@ def _collect(*operands: Any) -> tuple:
 def _hint(miss: Miss) -> Hashable:
     """Names a way of failing a guard. Only a shortcut, since the entry that it leads to has its own."""
     found = miss.found
+    if type(found) is compat.ArrayImpl:
+        return miss.check, id(found.aval)  # JAX interns them
     if values.is_array(found) or type(found) is np.ndarray:
         return miss.check, found.shape, found.dtype
     if type(found) is tuple and not values.is_constant(found):  # a trace context
@@ -46,34 +48,47 @@ def _hint(miss: Miss) -> Hashable:
         return miss.check
 
 
+def _remember(shortcuts: dict[Hashable, Entry], hint: Hashable, entry: Entry) -> None:
+    if len(shortcuts) > _MAX_DETOURS:
+        shortcuts.clear()
+    shortcuts[hint] = entry
+
+
 class Table:
     def __init__(self, function: functions.Function, transform: Transform) -> None:
         self.function, self.transform = function, transform
         self._names: dict[Any, Sequence[str]] = {}
         self._bound: dict[Hashable, Table] = {}
-        self._has_one_context = True
+        # Wrappers hold `call`. It is a partial because that can be pointed at another function, at no cost to a call.
+        self.call = functools.partial(self._call_recent)
         self.reset()
-
-        def direct(fun: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # `call`, written out to save a Python call on every hit.
-            entry = self.recent
-            try:
-                result = entry.guard(fun, args, kwargs, entry.execute)
-            except ValueError as error:
-                failure = error
-            else:
-                if type(result) is Miss:
-                    return self.call_another(fun, args, kwargs)
-                entry.hits += 1
-                return result
-            return self._recover(failure, entry, fun, args, kwargs)
-
-        self.direct = direct
 
     def reset(self) -> None:
         self.recent = _EMPTY
         self.entries: tuple[Entry, ...] = ()
         self.lessons = Lessons()
+        self._is_uniform = True  # all calls so far had one trace context and the same argument types
+        self._direct_forms: dict[Entry, Callable] = {}
+        self._route_to(self._call_recent)
+
+    def _route_to(self, function: Callable) -> None:
+        self.call.__setstate__((function, (), None, None))  # type: ignore[attr-defined]
+
+    def _go_direct(self, entry: Entry, source: str) -> None:
+        with functions.lock:
+            if entry not in self._direct_forms and entry is self.recent:
+                names = dict(program=entry.execute, counter=entry, on_error=self._recover, on_miss=self._leave_direct)
+                self._direct_forms[entry] = direct_form(source, entry.guard, **names)
+            self._route_to(self._direct_forms.get(entry, self._call_recent))
+
+    def _leave_direct(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self._route_to(self._call_recent)
+        return self._call_recent(fun, *args, **kwargs)
+
+    def _stay_indirect(self) -> None:
+        """A program refuses a call by an exception, which is too slow for calls that alternate."""
+        self._is_uniform = False
+        self._route_to(self._call_recent)
 
     def for_method(self, method: types.MethodType) -> "Table":
         """The table for this function once it is bound to an instance."""
@@ -84,16 +99,8 @@ class Table:
         return self._bound[key]
 
     def add(self, entry: Entry) -> None:
-        # Noticing another context costs the program an exception, so it is left to it only while there is one.
-        if not self.entries or (
-            self._has_one_context and entry.program.signature.context == self.entries[0].program.signature.context
-        ):
-            self._has_one_context = True
-            entry.leave_context_to_program(True)
-        elif self._has_one_context:
-            self._has_one_context = False
-            for each in self.entries:
-                each.leave_context_to_program(False)
+        if self.entries and entry.program.accepts != self.entries[0].program.accepts:
+            self._stay_indirect()
         self.entries += (entry,)
         if entry.expected is None:
             self.recent = entry
@@ -101,10 +108,13 @@ class Table:
     def remove(self, entry: Entry) -> None:
         self.entries = tuple(each for each in self.entries if each is not entry)
         self.recent = _EMPTY if self.recent is entry else self.recent
+        if self._direct_forms.pop(entry, None):
+            self._route_to(self._call_recent)
         for each in self.entries:
             each.detours.clear()
+            each.followers.clear()
 
-    def call(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _call_recent(self, fun: Any, /, *args: Any, **kwargs: Any) -> Any:
         entry = self.recent
         try:
             result = entry.guard(fun, args, kwargs, entry.execute)
@@ -112,12 +122,34 @@ class Table:
             failure = error
         else:
             if type(result) is Miss:
-                return self.call_another(fun, args, kwargs)
+                return self._follow(entry, result, fun, args, kwargs)
             entry.hits += 1
+            if self._is_uniform and entry.direct_source:
+                self._go_direct(entry, entry.direct_source)
             return result
         return self._recover(failure, entry, fun, args, kwargs)
 
-    def call_another(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _follow(self, missed: Entry, miss: Miss, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Try the entry that took the call when this guard last failed in this way."""
+        hint = _hint(miss)
+        entry = missed.followers.get(hint, _EMPTY)
+        try:
+            result = entry.guard(fun, args, kwargs, entry.execute)
+        except ValueError as error:
+            failure = error
+        else:
+            if type(result) is not Miss:
+                entry.hits += 1
+                self.recent = entry
+                return result
+            result = self._call_another(fun, args, kwargs)
+            if missed is not _EMPTY and self.recent is not missed:
+                with functions.lock:  # so that an evicted entry is not linked again
+                    _remember(missed.followers, hint, self.recent)
+            return result
+        return self._recover(failure, entry, fun, args, kwargs)
+
+    def _call_another(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not fresh.is_active():
             if (found := self.prepare(fun, args, kwargs)) is not None:
                 return self._run(*found, fun, args, kwargs)
@@ -135,9 +167,10 @@ class Table:
             return placement.run_with_host_copies(error, entry, operands)
 
     def _recover(self, error: ValueError, entry: Entry, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if type(error) is programs.ContextChanged:
+        if type(error) is programs.WrongProgram:
+            self._stay_indirect()
             error.__traceback__ = error.__cause__ = None  # its frames hold the arguments, in a cycle
-            return self.call_another(fun, args, kwargs)
+            return self._call_another(fun, args, kwargs)
         return placement.run_with_host_copies(
             error, entry, placement.is_placement_error(error) and entry.guard(fun, args, kwargs, _collect)
         )
@@ -169,9 +202,7 @@ class Table:
             entry = entry.detours.get(hint, entry)
         for entry in reversed(known):
             if entry not in tried and type(result := entry.guard(fun, args, kwargs, _collect)) is not Miss:
-                if len(last.detours) > _MAX_DETOURS:
-                    last.detours.clear()
-                last.detours[hint] = entry
+                _remember(last.detours, hint, entry)
                 return entry, result
         return None
 
@@ -290,7 +321,7 @@ def running_call() -> tuple[Entry, types.FrameType] | None:
             return frame.f_locals["entry"], frame
         if frame.f_code.co_filename.startswith("<jaxstable guard") and (entry := frame.f_globals["entry"]()):
             return entry, frame
-        if frame.f_code is Table._trace.__code__:
+        if frame.f_code is Table._trace.__code__ or frame.f_code is Table._call_recent.__code__:
             break
     return None
 

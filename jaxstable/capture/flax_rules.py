@@ -1,6 +1,7 @@
 """What the walk must know about Flax. Flax is looked up in `sys.modules`, never imported."""
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -78,12 +79,16 @@ def running_modules() -> list[Any]:
 
 
 def ambient_test(constant: Callable[[Any], str]) -> str:
-    """Source text for `ambient() is not None`, at a third of the cost once linen has been imported."""
+    """Source text for `ambient() is not None`, at a fraction of the cost once linen has been imported."""
     linen, spmd = sys.modules.get("flax.linen.module"), sys.modules.get("flax.core.spmd")
-    if linen is None or spmd is None:
-        return f"{constant(ambient)}() is not None"
-    interceptors, context, rules = map(constant, (linen._global_interceptor_stack, linen._context, spmd._axis_rules))
-    return f"{interceptors}._storage or {context}.module_stack[-1] is not None or {rules}.rules"
+    thorough = f"{constant(ambient)}() is not None"
+    if linen is None or spmd is None or threading.current_thread() is not threading.main_thread():
+        return thorough
+    # Thread-local attributes are slow to read, so the main thread's are reached directly. Its id is never reused.
+    stack, interceptors = constant(linen._context.module_stack), constant(linen._global_interceptor_stack._storage)
+    rules = f"{constant(vars(spmd._axis_rules))}['rules']"
+    is_other_thread = f"{constant(threading.get_ident)}() != {constant(threading.get_ident())}"
+    return f"({is_other_thread} or {stack}[-1] is not None or {interceptors} or {rules}) and {thorough}"
 
 
 def ambient() -> Any:

@@ -1,17 +1,10 @@
-"""Generates the straight-line function that checks a call against a snapshot.
+"""Chooses the checks that show a call to be like the one of which a snapshot was taken."""
 
-The source holds only numbered variables. The user's keys, names and values reach it as its globals.
-"""
-
-import builtins
 import collections
-import functools
-import itertools
-import linecache
-import operator
+import gc
 import types
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +13,7 @@ import numpy as np
 from jaxstable import compat, origins
 from jaxstable.capture import arguments, flax_rules, objects, values
 from jaxstable.capture.graph import BRANCH, METADATA, Kind, Node, Snapshot
+from jaxstable.capture.guard_code import GuardCode, small_bytes
 from jaxstable.capture.objects import ATTR, CLOSURE, ITEM, READ, SLOT
 from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk import DICT, KEYS
@@ -29,43 +23,16 @@ _OWN_ATTRIBUTES = frozenset(
     "cell_contents __defaults__ __kwdefaults__ __globals__ __dict__ __func__ __self__ __wrapped__ "  # noqa: SIM905
     "func args keywords _raw_value _var_metadata".split()
 )
-_SMALL_ARRAY_BYTES = 256
 _READ_ONCE = (Kind.CONSTANT, Kind.IDENTITY, Kind.ALIAS, Kind.CELL)
-
-
-class Miss:
-    """Which check failed, and the value that failed it."""
-
-    __slots__ = ("check", "found")
-
-    def __init__(self, check: int, found: Any) -> None:
-        self.check, self.found = check, found
 
 
 class Requirements(NamedTuple):
     """What a guard checks besides the snapshot itself."""
 
     by_type: Collection[Node]  # inputs of the program, which may take any value of their type
+    checked_by_program: Collection[Node]  # those of them whose type the program can check
     top_level_only: bool
     witnesses: Sequence[tuple[types.CellType, Any]]  # cells that code in the program reads late
-
-
-def _input_differs(value: Any, aval: Any) -> bool:
-    is_input = values.is_array(value) or values.is_numeric_numpy(value) or type(value) is jax.ShapeDtypeStruct
-    return not is_input or jax.typeof(value) != aval
-
-
-def _array_differs(value: Any, aval: Any) -> bool:
-    return not values.is_array(value) or jax.typeof(value) != aval
-
-
-def _small_bytes(array: Any) -> bytes | None:
-    readable = type(array) is compat.ArrayImpl and array.is_fully_addressable and not array.is_deleted()
-    return np.asarray(array).tobytes() if readable and array.nbytes <= _SMALL_ARRAY_BYTES else None
-
-
-def _contents_differ(array: Any, aval: Any, contents: bytes | None) -> bool:
-    return contents is None or _array_differs(array, aval) or _small_bytes(array) != contents
 
 
 def _holds_only_flags(table: dict) -> bool:
@@ -73,67 +40,18 @@ def _holds_only_flags(table: dict) -> bool:
     return table.keys() <= flax_rules.FLAGS and all(type(item) is bool for item in table.values())
 
 
-def _flat_differs(found: Any, keys: tuple | None, items: tuple) -> bool:
-    if keys is not None:
-        if _flat_differs(found.keys(), None, keys):
-            return True
-        found = found.values()
-    if len(found) != len(items):
-        return True
-    return not all(map(operator.is_, found, items)) and values.differs(tuple(found), items)
-
-
-_HELPERS = {
-    "__builtins__": builtins,  # NumPy imports through the caller's frame
-    "checks_context": None,
-    "Miss": Miss,
-    "MISSING": MISSING,
-    "ArrayImpl": compat.ArrayImpl,
-    "FunctionType": types.FunctionType,
-    "MethodType": types.MethodType,
-    "trace_context": compat.trace_context,
-    "prng_impl": compat.default_prng_impl,
-    "is_top_level": compat.is_top_level,
-    "flatten": compat.flatten_one_level,
-    "key_data_aval": compat.key_data_aval,
-    "ambient": flax_rules.ambient,
-    "differs": values.differs,
-    "numpy_differs": values.numpy_differs,
-    "input_differs": _input_differs,
-    "array_differs": _array_differs,
-    "contents_differ": _contents_differ,
-    "flat_differs": _flat_differs,
-    "instance_dict": objects.instance_dict,
-    "read": objects.read,
-}
-_serial = itertools.count()
-
-
-@functools.lru_cache(128)
-def _compile(source: str) -> types.CodeType:
-    filename = f"<jaxstable guard {next(_serial)}>"
-    code = next(c for c in compile(source, filename, "exec").co_consts if isinstance(c, types.CodeType))
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    weakref.finalize(code, linecache.cache.pop, filename, None).atexit = False
-    return code
-
-
-class GuardWriter:
-    """Writes `guard(fun, args, kwargs, then)`, which returns a `Miss` or else `then(*operands)`."""
-
+class GuardWriter(GuardCode):
     def __init__(self, snapshot: Snapshot, requirements: Requirements) -> None:
+        super().__init__()
         self._snapshot, self._by_type = snapshot, requirements.by_type
-        self._lines: list[str] = []
-        self._constants: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
         self._loaded: set[Node] = set()
         self._fields: dict[Node, str] = {}
         self._skipped: set[Node] = set()
         self._inlined: dict[Node, str] = {}
         self._settled: set[Node] = set()  # known to be the very objects that were traced
-        # `checks_context` may be set to a `then` that refuses other trace contexts by itself.
+        self._checked_by_program = requirements.checked_by_program
         context = self.constant(compat.trace_context())
-        self._check(f"then is not checks_context and (context := trace_context()) != {context}", "context")
+        self._check(f"(context := trace_context()) != {context}", "context", when_direct="False")
         self._check(f"prng_impl.value != {self.constant(compat.default_prng_impl.value)}", "prng_impl.value")
         if requirements.top_level_only:
             self._check("not is_top_level()", "None")
@@ -146,24 +64,6 @@ class GuardWriter:
                 self._load(node)
                 self._guard(node)
         self._check_distinct()
-
-    def finish(self, operands: Sequence[str]) -> Callable:
-        body = "".join(f"        {line}\n" for line in self._lines)
-        source = (
-            f"def guard(fun, args, kwargs, then):\n    try:\n{body}"
-            f"    except Exception:\n        return Miss(0, None)\n    return then({', '.join(operands)})\n"
-        )
-        shared = _compile(source)
-        # Python specialises a code object for one set of globals, so each guard gets its own copy.
-        return types.FunctionType(shared.replace(), {**_HELPERS, **self._constants, "source": shared})
-
-    def constant(self, value: Any) -> str:
-        if value is None or value is True or value is False:
-            return repr(value)
-        if id(value) not in self._names:
-            name = self._names[id(value)] = f"c{len(self._names)}"
-            self._constants[name] = value
-        return self._names[id(value)]
 
     def variable(self, node: Node) -> str:
         if node.kind is Kind.TRUSTED:
@@ -178,22 +78,17 @@ class GuardWriter:
             return f"{self.constant(weakref.ref(value))}()"
         return self.constant(value)
 
-    def _check(self, failed: str, found: str) -> None:
-        self._lines.append(f"if {failed}: return Miss({len(self._lines) + 1}, {found})")
-
     def _load(self, node: Node) -> None:
         parent, (how, key), name = node.parent, node.step, self.variable(node)
         if parent is None and key == "flax_settings":
-            self._lines.append("flax_settings = ambient()")
+            self._assign("flax_settings = ambient()")
         if parent is None or node in self._loaded:
             return
         if parent in self._settled and node.kind in (Kind.CELL, Kind.NAMESPACE):
             self._settled.add(node)  # a function cannot be given other cells or globals
             return
         owner, is_absent = self.variable(parent), node.value is MISSING
-        if how == SLOT and parent.kind is Kind.TRUSTED:
-            expression = f"members{parent.index}[{self.constant(key)}]"
-        elif how == ATTR and parent in self._fields:
+        if how == (SLOT if parent.kind is Kind.TRUSTED else ATTR) and parent in self._fields:
             expression = f"{self._fields[parent]}[{self.constant(key)}]"
         elif how == READ:
             expression = f"{self.constant(key)}({owner})"
@@ -213,7 +108,7 @@ class GuardWriter:
         elif node.kind in _READ_ONCE and node not in self._by_type:
             self._inlined[node] = expression
         else:
-            self._lines.append(f"{name} = {expression}")
+            self._assign(f"{name} = {expression}")
 
     def _is_method_of_lasting_class(self, node: Node) -> bool:
         """Such a function is not made again, and is cheaper to check as itself than by its content."""
@@ -251,6 +146,8 @@ class GuardWriter:
             code = self.constant(value.__code__)
             if node not in self._settled:
                 self._check(f"type({name}) is not FunctionType", f"type({name})")
+            elif origins.is_library_function(value):
+                return
             self._check(f"{name}.__code__ is not {code} and {name}.__code__ != {code}", f"{name}.__code__")
         elif kind is Kind.METHOD:
             assert node.parent is not None
@@ -259,8 +156,7 @@ class GuardWriter:
         elif kind is Kind.NAMESPACE and node.whole:
             self._check(f"tuple({name}) != {self.constant(tuple(value))}", "None")
         elif kind is Kind.TRUSTED and node.whole:
-            self._lines.append(f"members{node.index} = {name}.__dict__")
-            self._check(f"len(members{node.index}) != {len(vars(value))}", "None")
+            self._guard_members(node, name)
         elif kind not in (Kind.TRUSTED, Kind.NAMESPACE, Kind.CELL):
             if node.parent is not None or kind is not Kind.TREE:
                 self._check(f"type({name}) is not {self._identity(type(value))}", f"type({name})")
@@ -271,6 +167,16 @@ class GuardWriter:
             elif kind is Kind.OBJECT:
                 self._guard_object(node, name)
 
+    def _guard_members(self, node: Node, name: str) -> None:
+        members = vars(node.value)
+        if isinstance(node.value, type) and "<locals>" not in node.value.__qualname__:
+            # The dict behind a class's read-only view of it. It is never replaced, and is quicker to read.
+            self._fields[node] = self.constant(gc.get_referents(members)[0])
+        else:
+            self._fields[node] = f"members{node.index}"
+            self._assign(f"members{node.index} = {name}.__dict__")
+        self._check(f"len({self._fields[node]}) != {len(members)}", "None")
+
     def _guard_array(self, node: Node, name: str) -> None:
         value, cls = node.value, type(node.value)
         if node not in self._by_type and cls is np.ndarray:
@@ -278,7 +184,7 @@ class GuardWriter:
             return
         aval = self.constant(jax.typeof(value))
         if node not in self._by_type:
-            same, contents = self.constant(values.reference(value)), self.constant(_small_bytes(value))
+            same, contents = self.constant(values.reference(value)), self.constant(small_bytes(value))
             self._check(
                 f"({name} is not {same}() or {name} is None) and contents_differ({name}, {aval}, {contents})", "None"
             )
@@ -292,18 +198,21 @@ class GuardWriter:
         else:
             quick = f"type({name}) is not ArrayImpl or {name}.aval is not {aval}"
         thorough = {Kind.INPUT: "input_differs", Kind.ARRAY: "array_differs"}.get(node.kind)
-        self._check(f"({quick}) and {thorough}({name}, {aval})" if thorough else quick, name)
+        when_direct = None
+        if thorough and cls is compat.ArrayImpl and node in self._checked_by_program:
+            when_direct = f"type({name}) is not ArrayImpl and {thorough}({name}, {aval})"
+        self._check(f"({quick}) and {thorough}({name}, {aval})" if thorough else quick, name, when_direct)
 
     def _unpack(self, nodes: Sequence[Node | None], iterable: str) -> None:
         if any(nodes):
             self._loaded.update(filter(None, nodes))
-            self._lines.append("".join(f"{self.variable(n) if n else '_'}, " for n in nodes) + f"= {iterable}")
+            self._assign("".join(f"{self.variable(n) if n else '_'}, " for n in nodes) + f"= {iterable}")
 
     def _guard_tree(self, node: Node, name: str) -> None:
         branches = arguments.branches(node)
         if METADATA in node.children:
             self._loaded.add(node.children[METADATA])
-            self._lines.append(f"items, {self.variable(node.children[METADATA])} = flatten({name})")
+            self._assign(f"items, {self.variable(node.children[METADATA])} = flatten({name})")
             name = "items"
             if not branches:
                 self._check("tuple(items)", "None")
@@ -341,7 +250,7 @@ class GuardWriter:
         if layout.has_dict:
             is_custom = type(objects.class_attribute(cls, "__getattribute__")) is types.FunctionType
             fields, held = f"fields{node.index}", objects.instance_dict(value)
-            self._lines.append(f"{fields} = instance_dict({name})" if is_custom else f"{fields} = {name}.__dict__")
+            self._assign(f"{fields} = instance_dict({name})" if is_custom else f"{fields} = {name}.__dict__")
             if flax_rules.is_unbound_linen_module(value):  # a dataclass, so the order of its fields is fixed
                 self._check(f"len({fields}) != {len(held)}", "None")
                 self._fields[node] = fields

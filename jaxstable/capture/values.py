@@ -17,7 +17,6 @@ import weakref
 from typing import Any
 
 import jax
-import jax.extend.core
 import numpy as np
 from jax.experimental import layout
 
@@ -62,7 +61,7 @@ _INERT = (
     types.WrapperDescriptorType,
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
-    jax.extend.core.Primitive,
+    compat.Primitive,
     typing.TypeVar,
     *compat.JAXPR_TYPES,
 )
@@ -156,6 +155,11 @@ def numpy_differs(array: Any, saved: np.ndarray) -> bool:
         return array.tobytes() != saved.tobytes()
     flat, before = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (array, saved))
     return not np.array_equal(flat, before)
+
+
+def read_integer(array: Any) -> int:
+    """`int(array)`, which on the CPU takes six times as long."""
+    return int(np.asarray(array))
 
 
 def reference(value: Any) -> typing.Callable[[], Any]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching, mlir
@@ -79,7 +78,7 @@ def vary_differentiable(value: Any, axes: frozenset) -> Any:
 
 
 # Changes the varying axes of a type with no communication, in the gradient too.
-retype_p = jex.Primitive("jaxstable_retype")
+retype_p = compat.Primitive("jaxstable_retype")
 retype_p.def_impl(lambda x, **_: x)
 retype_p.def_abstract_eval(lambda x, *, new, old: x.update(manual_axis_type=x.mat.update(varying=new)))
 mlir.register_lowering(retype_p, lambda _, x, **__: [x])

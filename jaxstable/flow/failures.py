@@ -9,18 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstable import origins
+from jaxstable import compat, origins
 from jaxstable.cache.tracing import is_about_tracing
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import session
 
 # Marks the point in a path's jaxpr after which a nonzero code means that nothing more may happen.
-abort_p = jex.Primitive("jaxstable_abort")
+abort_p = compat.Primitive("jaxstable_abort")
 abort_p.multiple_results = True
 abort_p.def_abstract_eval(lambda code: [])
 

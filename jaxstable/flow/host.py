@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxstable import compat, jaxprs
 from jaxstable.cache.programs import Program, same_on_every_process
+from jaxstable.capture import values
 from jaxstable.flow import devices
 
 
@@ -26,7 +26,7 @@ class _Frame(NamedTuple):
 
 
 def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
-    return (atom for atom in atoms if not isinstance(atom, jex.Literal))
+    return (atom for atom in atoms if not isinstance(atom, compat.Literal))
 
 
 def _needed(frames: Sequence[_Frame]) -> list[Any]:
@@ -68,6 +68,7 @@ class _Segment:
         """`merged` is a branch to run on the devices, because they disagree on it."""
         self._mapping, self._jit = mapping, jit
         self._steps: list[_Frame] = []
+        self._following: dict[int, _Segment] = {}
         self.branch, self._rest = None, frames
         while self._rest and self.branch is None:
             frame, *later = self._rest
@@ -116,6 +117,11 @@ class _Segment:
 
     def following(self, index: int, known: dict[Any, "_Segment"]) -> "_Segment":
         """The segment after this one's branch. An index of -1 means that the devices disagree."""
+        if index not in self._following:
+            self._following[index] = self._find_following(index, known)
+        return self._following[index]
+
+    def _find_following(self, index: int, known: dict[Any, "_Segment"]) -> "_Segment":
         assert self.branch is not None
         key = id(self.branch), index, tuple(id(frame.targets) for frame in self._rest)
         if key not in known:
@@ -140,13 +146,13 @@ class _Stretch:
 
     def __init__(self, eqns: Sequence[Any], outvars: Sequence[Any], jit: Callable) -> None:
         self.outputs, self._known = list(outvars), {}  # type: ignore[var-annotated]
-        self._results = tuple(jex.Var(atom.aval) for atom in outvars)
+        self._results = tuple(compat.Var(atom.aval) for atom in outvars)
         mapping, self.inputs = None, _needed([_Frame(tuple(eqns), tuple(outvars), ())])
         self._parameters = self.inputs
         if len(eqns) == 1 and _is_mapped(eqns[0]) and list(outvars) == list(eqns[0].outvars):
             params, body = eqns[0].params, compat.open_jaxpr(eqns[0].params["jaxpr"])[0]
             self.inputs, self._parameters = list(eqns[0].invars), list(body.invars)
-            self._results = tuple(jex.Var(atom.aval) for atom in body.outvars)
+            self._results = tuple(compat.Var(atom.aval) for atom in body.outvars)
             specs = zip((*body.invars, *self._results), (*params["in_specs"], *params["out_specs"]))
             mapping, eqns, outvars = _Mapping(eqns[0], dict(specs)), body.eqns, body.outvars
         self._first = _Segment((_Frame(tuple(eqns), tuple(outvars), self._results),), mapping, jit)
@@ -158,7 +164,7 @@ class _Stretch:
             if index is None:
                 return outputs
             env.update(zip(segment.outputs, outputs))
-            segment = segment.following(int(index), self._known)
+            segment = segment.following(values.read_integer(index), self._known)
 
     def precompile(self, inputs: Sequence[Any]) -> Sequence[Any]:
         pending, seen, results = [(self._first, dict(zip(self._parameters, inputs)))], set(), ()
@@ -215,7 +221,7 @@ class HostExecutor:
             return self._program.jitted(*operands)
         with same_on_every_process():
             outputs = self._evaluate(_placed(operands, signature.in_shardings), _Stretch.__call__)
-        outputs = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in outputs]
+        outputs = [x if values.is_array(x) else jax.device_put(x) for x in outputs]
         return signature.out_tree.unflatten(_placed(outputs, signature.out_shardings))
 
     def precompile(self, *operands: Any) -> None:
@@ -225,12 +231,17 @@ class HostExecutor:
 
     def _evaluate(self, operands: Sequence[Any], run: Callable) -> list[Any]:
         env = dict(zip((*self._jaxpr.constvars, *self._jaxpr.invars), (*self._consts, *operands)))
-        read = functools.partial(jaxprs.Interpreter().read, env=env)
         for stretch in self._stretches:
-            env.update(zip(stretch.outputs, run(stretch, [read(atom) for atom in stretch.inputs])))
-        return [read(atom) for atom in self._jaxpr.outvars]
+            env.update(zip(stretch.outputs, run(stretch, _read(stretch.inputs, env))))
+        return _read(self._jaxpr.outvars, env)
 
 
-def _placed(arrays: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]:
-    placed = [x if sharding is None else jax.device_put(x, sharding) for x, sharding in zip(arrays, shardings or ())]
+def _read(atoms: Sequence[Any], env: dict[Any, Any]) -> list[Any]:
+    return [atom.val if type(atom) is compat.Literal else env[atom] for atom in atoms]
+
+
+def _placed(arrays: Sequence[Any], shardings: Sequence[Any] | None) -> Sequence[Any]:
+    if shardings is None:
+        return arrays
+    placed = [x if sharding is None else jax.device_put(x, sharding) for x, sharding in zip(arrays, shardings)]
     return [*placed, *arrays[len(placed) :]]

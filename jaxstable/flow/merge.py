@@ -7,11 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, MappingVie
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstable import origins
+from jaxstable import compat, origins
 from jaxstable.capture import flax_rules, objects, values
 from jaxstable.capture.journal import Record, changed_steps
 from jaxstable.capture.objects import Parts, Step
@@ -19,7 +18,7 @@ from jaxstable.capture.values import MISSING
 from jaxstable.flow import failures, session
 from jaxstable.flow.session import Refusal, Restart, Site
 
-TRACE_STATE = type(jex.get_opaque_trace_state())
+TRACE_STATE = type(compat.get_opaque_trace_state())
 _MAX_DEPTH = 100
 _HIDDEN = (Iterator, MappingView, bytearray, BaseExceptionGroup)
 

@@ -6,7 +6,6 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.extend.core as jex
 import jax.numpy as jnp
 
 from jaxstable import compat, fresh, jaxprs, origins, settings
@@ -24,7 +23,7 @@ _PATHS_BEFORE_ISOLATING = 4
 _MAX_NESTING = 40
 
 # Marks the point in a path's jaxpr at which Python was given an answer.
-decision_p = jex.Primitive("jaxstable_decision")
+decision_p = compat.Primitive("jaxstable_decision")
 decision_p.multiple_results = True
 decision_p.def_abstract_eval(lambda index: [])
 

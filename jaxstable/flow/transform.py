@@ -59,7 +59,7 @@ class Outcomes(Policy):
                 raise failures.inevitable(self._failures)
             failures.raise_at_run_time(-selector, self._failures)
             return 0
-        position = int(selector)
+        position = values.read_integer(selector)
         if position >= 0:
             return position
         failure = self._failures[-position - 1]

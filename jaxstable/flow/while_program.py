@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxstable import jaxprs
+from jaxstable import compat, jaxprs
 from jaxstable.flow import devices, failures
 from jaxstable.flow.arms import Arm, first_failure
 
@@ -51,7 +50,7 @@ def run_loop(step: Any, first: State, carried: slice, bound: int | None, where: 
 
 def _as_function(jaxpr: Any, tree: Any) -> Callable[[Sequence[Any], State], State]:
     """Holds no tracer, so a derivative rule may call it later."""
-    return lambda consts, state: tree.unflatten(jex.jaxpr_as_fun(jaxpr)(*consts, *jax.tree.leaves(state)))
+    return lambda consts, state: tree.unflatten(compat.jaxpr_as_fun(jaxpr)(*consts, *jax.tree.leaves(state)))
 
 
 def _bounded(advance: Callable[[Sequence[Any], State], State], bound: int) -> Callable:
