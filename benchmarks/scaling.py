@@ -16,7 +16,7 @@ X = jnp.ones(8)
 
 def captured_arrays():
     def total(arrays, x):
-        return x + jnp.concatenate(arrays).sum()
+        return x + lax.optimization_barrier(arrays)[0]  # keeps them all as inputs, and is quick to compile
 
     for count in (10, 100, 1_000, 10_000):
         arrays = [jax.device_put(jnp.ones(1)) + n for n in range(count)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import api_util, config, core, dtypes, pjit, shard_map, source_info_util, tree_util, util
+from jax._src import api_util, config, core, dtypes, pjit, shard_map, source_info_util, traceback_util, tree_util, util
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.sharding_impls import UnspecifiedValue
 from jaxlib import _jax
@@ -111,6 +111,26 @@ def jit_target(jitted: Any) -> Any:
 
 def jit_like(jitted: Any, fun: Callable) -> Any:
     return pjit._cpp_pjit(fun, jitted._jit_info)
+
+
+@functools.cache
+def _default_jit_options() -> Any:
+    def traced(*inputs: Any) -> None: ...
+
+    return jax.jit(traced)._jit_info  # type: ignore[attr-defined]
+
+
+@traceback_util.api_boundary
+def make_jaxpr(function: Callable, *args: Any) -> Any:
+    """`jax.make_jaxpr(function)(*args)`, which spends a quarter of a small trace on setting up a `jit`."""
+    options = _default_jit_options()._replace(fun_sourceinfo=api_util.fun_sourceinfo(function))
+    found, _ = pjit._infer_params(function, options, args, {})
+    closed = found.params["jaxpr"]
+    if not found.consts:
+        return closed
+    if hasattr(closed, "with_consts"):
+        return closed.with_consts(found.consts)
+    return _ClosedJaxpr(partial_eval.convert_invars_to_constvars(closed.jaxpr, len(found.consts)), found.consts)
 
 
 @contextlib.contextmanager
@@ -251,7 +271,8 @@ class BoolHook:
 
 # Jaxprs
 
-JAXPR_TYPES = (core.Jaxpr, getattr(core, "ClosedJaxpr", core.Jaxpr))
+_ClosedJaxpr: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+JAXPR_TYPES = (core.Jaxpr, _ClosedJaxpr)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -19,7 +19,7 @@ def trace(function: Callable, *args: Any) -> Any:
     fresh.count_own_trace()
     before, closed = compat.reduction_cache_misses(), None
     try:
-        closed = jax.make_jaxpr(function)(*args)
+        closed = compat.make_jaxpr(function, *args)
         return closed
     finally:
         if compat.reduction_cache_misses() != before and (closed is None or _has_users_reduction(closed)):

@@ -238,11 +238,8 @@ def test_calls_that_alternate_in_any_order_are_hits():
 def test_known_shapes_pass_no_tracing():
     fast = stable_jit(lambda x: x / x.size)
     short, long = jnp.ones(2), jnp.ones(4)
-    fast.precompile(short)
-    fast.precompile(long)
-    for _ in range(3):
-        fast(long)
-    fast(short), fast(short)
+    for x in (short, long, long, long):
+        fast(x)
     with jax.no_tracing():
         results = fast(long), fast(short)
     assert_close(results, (long / 4, short / 2))

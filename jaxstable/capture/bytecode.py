@@ -22,6 +22,8 @@ class Use(enum.Enum):
     OPERAND = enum.auto()  # of arithmetic or of an ordering
     WRITTEN = enum.auto()  # assigned, or counted up, without the old value going anywhere
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 class Name(NamedTuple):
     """A global or free variable, and the attributes after it."""

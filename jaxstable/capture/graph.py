@@ -26,6 +26,8 @@ class Kind(enum.Enum):
     SCALAR = enum.auto()  # a Python scalar among the arguments
     TREE = enum.auto()  # a pytree node among the arguments
 
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
 
 BRANCH = "branch"  # a step to a child of a registered pytree node
 METADATA: Step = (READ, "metadata")
