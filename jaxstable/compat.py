@@ -16,7 +16,7 @@ from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.sharding_impls import UnspecifiedValue
 from jaxlib import _jax
 
-from jaxstable.origins import is_library_file
+from jaxstable.origins import is_jax_file, is_library_file
 
 ArrayImpl: Any = _jax.ArrayImpl
 JitFunction: Any = _jax.PjitFunction
@@ -59,6 +59,16 @@ def without_source_locations() -> contextlib.AbstractContextManager:
 # Pytrees
 
 flatten_one_level: Callable[[Any], Any] = tree_util.default_registry.flatten_one_level
+
+
+def flattener(node: Any) -> Callable[[Any], Any]:
+    """`flatten_one_level` for this class. A rule written in Python runs twice as fast if it is called directly."""
+    rule = getattr(tree_util._registry.get(type(node)), "to_iter", None)
+    if type(rule) is not FunctionType or is_jax_file(rule.__code__.co_filename):
+        return flatten_one_level
+    # The table of rules is shared by all registries, so this one may belong to another.
+    direct, registered = (list(flatten(node)[0]) for flatten in (rule, flatten_one_level))
+    return rule if list(map(id, direct)) == list(map(id, registered)) else flatten_one_level
 
 
 def is_unregistered_namedtuple(cls: type) -> bool:

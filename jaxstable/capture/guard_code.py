@@ -101,7 +101,6 @@ _HELPERS = {
     "trace_context": compat.trace_context,
     "prng_impl": compat.default_prng_impl,
     "is_top_level": compat.is_top_level,
-    "flatten": compat.flatten_one_level,
     "key_data_aval": compat.key_data_aval,
     "ambient": flax_rules.ambient,
     "differs": values.differs,

@@ -212,7 +212,8 @@ class GuardWriter(GuardCode):
         branches = arguments.branches(node)
         if METADATA in node.children:
             self._loaded.add(node.children[METADATA])
-            self._assign(f"items, {self.variable(node.children[METADATA])} = flatten({name})")
+            flatten = self.constant(compat.flattener(node.value))
+            self._assign(f"items, {self.variable(node.children[METADATA])} = {flatten}({name})")
             name = "items"
             if not branches:
                 self._check("tuple(items)", "None")

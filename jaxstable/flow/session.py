@@ -21,6 +21,11 @@ class Site(NamedTuple):
     dead: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 
+class Limits(NamedTuple):
+    max_paths: int
+    max_iterations: int | None
+
+
 class Signal(BaseException):
     """Unwinds to the top of the trace, past the user's `except Exception`."""
 

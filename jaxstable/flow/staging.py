@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,9 @@ from jaxstable.flow import devices, emit, failures, merge, paths, regions, runti
 from jaxstable.flow.failures import Failure
 from jaxstable.flow.merge import Merge, Mismatch
 from jaxstable.flow.paths import Exit, Exploration, Scope
-from jaxstable.flow.session import NeedsValue, Plan, Refusal, Restart, Session, Site
+from jaxstable.flow.session import Limits, NeedsValue, Plan, Refusal, Restart, Session, Site
 
 _MAX_SITES_TRIED_ALONE = 6
-
-
-class Limits(NamedTuple):
-    max_paths: int
-    max_iterations: int | None
 
 
 @dataclasses.dataclass

@@ -1,7 +1,10 @@
-"""Connects control flow to the cache: what is traced, and how the program's outcome is read."""
+"""Connects control flow to the cache: what is traced, and how the program's outcome is read.
+
+The tracing machinery is imported at its first use, as it is a third of the time that importing jaxstable would take.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
@@ -10,9 +13,11 @@ from jaxstable.cache.programs import Program
 from jaxstable.cache.transform import Policy, Staged, Transform
 from jaxstable.capture import values
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, runtime, session, staging
-from jaxstable.flow.host import HostExecutor
-from jaxstable.flow.staging import Limits, Traced
+from jaxstable.flow import failures, session
+from jaxstable.flow.session import Limits
+
+if TYPE_CHECKING:
+    from jaxstable.flow.staging import Traced
 
 MODES = ("auto", "device", "host")
 _ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
@@ -26,7 +31,7 @@ def _differentiates_eagerly() -> bool:
 class Outcomes(Policy):
     """The selector is the position of the result, or the negated code of a failure."""
 
-    def __init__(self, traced: Traced, mode: str, may_run_eagerly: bool) -> None:
+    def __init__(self, traced: "Traced", mode: str, may_run_eagerly: bool) -> None:
         self._failures, self._difference, self._count = traced.failures, traced.difference, len(traced.results)
         self._mode, self._needs_python_loop = mode, traced.has_unbounded_loop and may_run_eagerly
 
@@ -34,6 +39,8 @@ class Outcomes(Policy):
         return self._difference
 
     def executor(self, program: Program) -> Callable:
+        from jaxstable.flow.host import HostExecutor
+
         if self._mode != "host" and self._count < 2:
             return program.jitted
         return program.executors.get("host") or program.executors.setdefault("host", HostExecutor(program))
@@ -82,6 +89,8 @@ class Flow(Transform):
         return {**super().describe(), "mode": self.mode, **self.limits._asdict()}
 
     def stage(self, fun: Any, args: tuple, kwargs: dict[str, Any], python_scalars: Sequence[Any]) -> Staged:
+        from jaxstable.flow import staging
+
         copied = {key for key in (*range(len(args)), *kwargs) if key not in self.static}
         copied -= {key + len(args) for key in self.static if type(key) is int and key < 0}
         traced = staging.trace(fun, args, kwargs, self.limits, python_scalars, copied)
@@ -96,6 +105,8 @@ class Flow(Transform):
 
     def inline(self, fun: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run as part of the caller's own Python."""
+        from jaxstable.flow import runtime, staging
+
         if session.is_active():
             current = session.current()
             outer, current.max_iterations = current.max_iterations, self.limits.max_iterations or current.max_iterations
