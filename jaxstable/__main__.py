@@ -1,12 +1,19 @@
 """`python -m jaxstable script.py`: runs an unchanged program and reports where it compiled."""
 
 import argparse
+import atexit
+import builtins
+import contextlib
 import importlib.util
 import json
 import os
+import pkgutil
 import runpy
 import sys
+import types
 from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from typing import Any
 
 from jaxstable.diagnostics import deferred
 from jaxstable.diagnostics.report import Report
@@ -50,13 +57,24 @@ def _problem(options: argparse.Namespace) -> str | None:
 
 
 def _run(options: argparse.Namespace) -> None:
+    """In a `__main__` that lasts, as threads and exit handlers need it after the last line has run."""
     sys.argv = [options.program, *options.arguments]
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
     if options.is_module:
-        runpy.run_module(options.program, run_name="__main__", alter_sys=True)
-    else:
-        if not sys.flags.safe_path:
-            sys.path[0] = os.path.dirname(os.path.realpath(options.program))
-        runpy.run_path(options.program, run_name="__main__")
+        runpy._run_module_as_main(options.program)  # type: ignore[attr-defined]
+        return
+    path = os.path.abspath(options.program)
+    if pkgutil.get_importer(path) is not None:  # a directory or a zip file
+        sys.path.insert(0, path)
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    main.__file__, main.__loader__ = path, loader
+    code: Any = loader.get_code("__main__") if path.endswith(".pyc") else compile(loader.get_data(path), path, "exec")
+    exec(code, vars(main))
 
 
 def _print_exception(error: BaseException) -> None:
@@ -64,10 +82,17 @@ def _print_exception(error: BaseException) -> None:
     tb = error.__traceback__
     while tb is not None and (tb.tb_frame.f_globals is globals() or tb.tb_frame.f_globals is vars(runpy)):
         tb = tb.tb_next
-    if tb is None and isinstance(error, ImportError):
-        print(f"jaxstable: {error}", file=sys.stderr)
-    else:
-        sys.excepthook(type(error), error.with_traceback(tb), tb)
+    sys.excepthook(type(error), error.with_traceback(tb), tb)
+
+
+def _finish(report: Report, watching: contextlib.ExitStack, json_path: str | None, process: int) -> None:
+    watching.close()
+    if os.getpid() != process:
+        return
+    print(f"\njaxstable: {report}", file=sys.stderr)
+    if json_path:
+        with open(json_path, "w", encoding="utf-8") as file:
+            json.dump(report._as_json(), file, indent=2)
 
 
 def main(argv: Sequence[str]) -> object:
@@ -76,21 +101,18 @@ def main(argv: Sequence[str]) -> object:
     if problem := _problem(options):
         print(f"jaxstable: {problem}", file=sys.stderr)
         return 2
-    status: object = 0
-    report = Report()
-    with deferred.watching(report):
-        try:
-            _run(options)
-        except SystemExit as exit:
-            status = exit.code
-        except BaseException as error:
-            _print_exception(error)
-            status = 130 if isinstance(error, KeyboardInterrupt) else 1
-    print(f"\njaxstable: {report}", file=sys.stderr)
-    if options.json:
-        with open(options.json, "w", encoding="utf-8") as file:
-            json.dump(report._as_json(), file, indent=2)
-    return status
+    report, watching = Report(), contextlib.ExitStack()
+    watching.enter_context(deferred.watching(report))
+    # Registered first, so it runs after the program's own threads and exit handlers.
+    atexit.register(_finish, report, watching, options.json, os.getpid())
+    try:
+        _run(options)
+    except SystemExit as exit:
+        return exit.code
+    except BaseException as error:
+        _print_exception(error)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -164,8 +164,26 @@ def python_dispatch_in(frame: FrameType) -> tuple[Any, tuple[tuple[str, str], ..
     if frame.f_code.co_name != "_run_python_pjit":
         return None
     params, fun = frame.f_locals["p"], frame.f_locals["fun"]
-    types = (aval.str_short() + " (weak type)" * getattr(aval, "weak_type", False) for aval in params.in_avals)
-    return fun, tuple(zip(params.arg_names or [""] * len(params.in_avals), types))
+    return fun, _named_types(params.arg_names, params.in_avals)
+
+
+def staged_call_in(frame: FrameType) -> tuple[str, tuple[tuple[str, str], ...]] | None:
+    """The same for a jitted call that a transformation makes, with the function's file in place of the function."""
+    if frame.f_code.co_name != "_pjit_call_impl_python":
+        return None
+    closed = frame.f_locals["jaxpr"]
+    filename = open_jaxpr(closed)[0].debug_info.func_filename
+    return (filename, _named_types(None, closed.in_avals)) if filename else None
+
+
+def _named_types(names: Any, avals: Any) -> tuple[tuple[str, str], ...]:
+    types = (aval.str_short() + " (weak type)" * getattr(aval, "weak_type", False) for aval in avals)
+    return tuple(zip(names or ["an argument"] * len(avals), types))
+
+
+def normalises(function: FunctionType, variable: str) -> bool:
+    """Whether this is a result of `shard_map` or `vmap`, which fills in a default in its own closure as it runs."""
+    return variable in ("mesh", "axis_names", "spmd_axis_name") and is_jax_file(function.__code__.co_filename)
 
 
 # JAX's caches of traced functions

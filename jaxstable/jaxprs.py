@@ -1,6 +1,7 @@
 """Making, searching and re-evaluating jaxprs."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -67,6 +68,10 @@ def bindings(eqn: Any) -> list[tuple[Any, Sequence[Any]]] | None:
             (params["cond_jaxpr"], [*operands[:split], *operands[carry:]]),
             (params["body_jaxpr"], operands[split:]),
         ]
+    if eqn.primitive.name == "custom_linear_solve":  # each jaxpr takes its own constants first
+        stops = list(itertools.accumulate(params["const_lengths"]))
+        found = zip(params["jaxprs"], [0, *stops], stops)
+        return [(inner, operands[start:stop]) for inner, start, stop in found if inner is not None]
     if eqn.primitive.name in ("jit", "scan", "remat2", "shard_map", *CUSTOM_DERIVATIVES):
         return [(inner, operands) for inner in subjaxprs(eqn)]
     return None

@@ -240,3 +240,32 @@ def test_a_type_checker_sees_the_parameters(tmp_path):
         text=True,
     ).stdout
     assert [line.split(":")[1] for line in report.splitlines() if ": error:" in line] == ["8", "9"], report
+
+
+def test_shard_map_that_fills_in_its_own_defaults():
+    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,))
+
+    def build(w):
+        def row_times_w(x):
+            return x * w
+
+        rows = jax.vmap(row_times_w)
+        return jax.shard_map(rows, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+
+    x = np.ones((2, 3), np.float32)
+    assert_settles(lambda w: stable_jit(build(w))(x), lambda w: x * w, random_vectors(), untraced="row_times_w")
+
+
+def test_checkpoint_policy_that_is_made_again():
+    def loss(w):
+        policy = jax.checkpoint_policies.save_only_these_names("kept")
+        return stable_jit(jax.checkpoint(lambda x: jnp.sin(x * w).sum(), policy=policy))(np.float32(1))
+
+    assert_settles(jax.grad(loss), jnp.cos, random_vectors())
+
+
+def test_sweep_inside_a_linear_solve():
+    def solve(damping):
+        return stable_jit(lambda b: jax.scipy.sparse.linalg.cg(lambda v: v + damping * v, b)[0])(np.ones(3, np.float32))
+
+    assert_settles(solve, lambda damping: np.full(3, 1 / (1 + damping)), [0.1, 0.2, 0.3, 0.4], warm_up=2)

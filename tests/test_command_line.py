@@ -60,3 +60,22 @@ def test_bad_arguments_get_one_line(run, arguments, message):
 def test_help(run):
     done = run("--help")
     assert done.returncode == 0 and "--json FILE" in done.stdout
+
+
+def test_main_module_lasts_for_threads_and_exit_handlers(run):
+    script = (
+        "import atexit, importlib.util, os, pickle, threading\n"
+        "assert importlib.util.find_spec('jax')\n"
+        "class Saved: pass\n"
+        "atexit.register(lambda: print(pickle.loads(pickle.dumps(Saved)).__name__, os.path.isabs(__file__)))\n"
+        "import jax\n"
+        "threading.Timer(0.2, lambda: jax.jit(lambda x: x + 1)(1.0)).start()\n"
+    )
+    done = run("late.py", late=script)
+    assert (done.returncode, done.stdout) == (0, "Saved True\n")
+    assert "1 XLA compile " in done.stderr and "late.py:6" in done.stderr
+
+
+def test_directory_with_a_main_file(run):
+    done = run(".", __main__=COMPILES_TWICE)
+    assert done.returncode == 0 and "2 XLA compiles" in done.stderr

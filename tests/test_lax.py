@@ -1,5 +1,6 @@
 """The replacements for `jax.lax` control flow."""
 
+import functools
 import inspect
 import types
 
@@ -135,3 +136,10 @@ def test_carry_may_hold_leaves_that_are_not_arrays():
 def test_changed_static_leaf_is_refused():
     with pytest.raises(TypeError, match="must stay the same"):
         stable.scan(lambda c, x: ((c[0] + x, c[1] + "!"), None), (0.0, "text"), X)
+
+
+def test_retrace_with_a_symbolic_shape():
+    scale = functools.cache(lambda: 2.0)
+    total = jax.jit(lambda x: jaxstable.stable_scan(lambda c, _: (c + scale() * x.sum(), None), 0.0, x)[0])
+    exported = jax.export.export(total)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "float32"))
+    assert_close(exported.call(np.ones(4, np.float32)), 32.0)

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -362,3 +363,28 @@ def test_equinox_module_that_is_built_or_passed_through_keeps_its_flags():
     for model in (stable_jit(lambda: equinox_model(0))(), stable_jit(lambda model: model)(equinox_model(0))):
         assert_close(stable_jit(model)(X[0], key=KEY), equinox_model(0)(X[0], key=KEY))
         assert model.layers[1].inference is False
+
+
+def test_flax_flags_are_seen():
+    model = nn.Sequential([nn.Dense(2)])
+    fast = stable_jit(model.init)
+    before = [fast(KEY, X) for _ in range(3)][-1]
+    with flax.config.temp_flip_flag("fix_rng_separator", not flax.config.flax_fix_rng_separator):
+        expected = model.init(KEY, X)
+        assert_close(fast(KEY, X), expected)
+    assert "flax_fix_rng_separator" in fast.explain()
+    assert not np.allclose(*(each["params"]["layers_0"]["kernel"] for each in (before, expected)))
+
+
+def test_only_the_first_step_of_a_new_train_state_is_traced():
+    def descend(state):
+        return state.apply_gradients(grads=state.params)
+
+    fast = stable_jit(descend)
+    for rate in (0.1, 0.2, 0.3):
+        first = TrainState.create(apply_fn=None, params={"w": jnp.asarray(X)}, tx=optax.adam(rate))
+        second = fast(first)
+        with python_calls("descend") as traced:
+            third = fast(second)
+        assert not traced
+        assert_close(third.params, descend(descend(first)).params)

@@ -45,6 +45,20 @@ CHANGES = {
     "shadowed builtin": ("f = lambda x: abs(x)", "abs = lambda x: -x"),
     "class attribute": ("class C: k = 2\nc = C()\nf = lambda x: x * c.k", "C.k = 3"),
     "dunder class attribute": ("class C: __k__ = 2\nf = lambda x: x * C().__k__", "C.__k__ = 3"),
+    "list in a dunder": (
+        "class C:\n __k__ = [2]\n def m(s): return [each.__k__[0] for each in [s]][0]\nf = lambda x: x * C().m()",
+        "C.__k__[0] = 3",
+    ),
+    "attribute of an enum member": (
+        "class E(enum.Enum):\n A = 2\n def __init__(s, k): s.table = {'k': k}\ne = E.A\nf = lambda x: x * e.table['k']",
+        "e.table['k'] = 3",
+    ),
+    "new attribute of an enum member": ("e = enum.Enum('E', 'A').A\nf = lambda x: x * getattr(e, 'k', 2)", "e.k = 3"),
+    "frompyfunc": ("k = 2\ng = np.frompyfunc(lambda v: v * k, 1, 1)\nf = lambda x: x * g(1)", "k = 3"),
+    "virtual subclass": (
+        "import abc\nclass A(abc.ABC): pass\nclass B: pass\nb = B()\nf = lambda x: x * isinstance(b, A)",
+        "A.register(B)",
+    ),
     "instance over class": ("class C: k = 2\nc = C()\nf = lambda x: x * c.k", "c.k = 3"),
     "base class": ("class B: k = 2\nclass C(B): pass\nf = lambda x: x * C().k", "B.k = 3"),
     "method": ("class C:\n def m(s): return 2\nc = C()\nf = lambda x: x * c.m()", "C.m = lambda s: 3"),
@@ -402,3 +416,19 @@ def test_program_does_not_alias_a_scalar_buffer():
     make(first)(X)
     first[...] = 9
     assert_close(make(second)(jax.device_put(X, jax.devices()[1])), X * 2)
+
+
+LAZY_TABLES = {
+    "attribute": "class C:\n t = None\n def get(s):\n  if s.t is None: s.t = table()\n  return s.t\nget = C().get",
+    "cached_property": "class C:\n t = functools.cached_property(lambda s: table())\nc = C()\nget = lambda: c.t",
+    "dict": "d = {}\ndef get():\n if 0 not in d: d[0] = (table(),)\n return d[0][0]",
+    "lru_cache": "get = functools.lru_cache(table)",
+    "cache of tuples": "pair = functools.cache(lambda: (table(), 0))\nget = lambda: pair()[0]",
+}
+
+
+@pytest.mark.parametrize("name", LAZY_TABLES)
+def test_table_that_is_built_at_first_use(name):
+    cell = run_cell(f"table = lambda: jnp.cos(jnp.arange(3.0))\n{LAZY_TABLES[name]}\nf = lambda x: x * get()")
+    for function in (stable_jit(cell["f"]),) * 3 + (cell["f"],):
+        assert_close(function(X), X * np.cos(np.arange(3.0)))

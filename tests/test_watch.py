@@ -127,3 +127,19 @@ def test_assert_no_compiles_lets_other_errors_through():
         raise KeyError
     with pytest.raises(ValueError, match="allow"), js.assert_no_compiles(allow=-1):
         pass
+
+
+@pytest.mark.parametrize(
+    "call, advice",
+    [
+        (lambda n: jax.grad(lambda w: lax.scan(lambda c, _: (c * w, None), 1.0, length=2)[0])(2.0), "Use stable_scan"),
+        (lambda n: jax.grad(jax.jit(lambda w: w * w))(2.0), "Use stable_jit"),
+        (lambda n: jax.jit(lambda w: w + 1).lower(2.0).compile(), "Compiled ahead of time"),
+        (lambda n: jax.vmap(js.stable_jit(lambda w: w * 59))(np.ones(n, "float32")), "Put the wrapper outermost"),
+    ],
+)
+def test_advice_under_a_transformation(call, advice):
+    with js.watch() as report:
+        for n in (1, 2, 3):
+            call(n)
+    assert advice in str(report)

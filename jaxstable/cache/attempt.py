@@ -96,6 +96,8 @@ class Attempt:
             if node.stateful and is_copy:
                 updates.append(change)
                 continue
+            if is_copy and node in self.request.snapshot.scratch:
+                continue
             if _is_schedule_length(change):
                 node.children[CONTENTS].may_be_float = True
                 continue
@@ -130,6 +132,15 @@ class Attempt:
         for node, copy in copies.items():
             if node in request.donated and node not in assigned and flax_rules.is_variable(copy):
                 self.updates.append(describer.variable_update(node, copy.get_raw_value(), place_of(node)))
+
+    def cached_a_tracer(self) -> bool:
+        """Whether it filled an empty place, which it also reads, with something from inside the trace."""
+        return any(
+            any(map(values.is_tracer, jax.tree.leaves(change.after.get(step))))
+            for change in self._undoable
+            for step in change.steps
+            if change.before.get(step) is None
+        )
 
     def changed_buffers(self) -> list[Any]:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]

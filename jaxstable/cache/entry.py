@@ -155,7 +155,8 @@ class Entry:
         if not late_code:
             by_type.update(_swappable(traced, sources))
         checked = set(attempt.arguments[: self.program.signature.checked_arguments])
-        writer = GuardWriter(snapshot, Requirements(by_type, checked, traced.top_level_only, reach.cells))
+        requirements = Requirements(by_type, checked, _like_arrays(traced), traced.top_level_only, reach.cells)
+        writer = GuardWriter(snapshot, requirements)
         operands = []
         for source in sources:
             if type(source) is Node:
@@ -171,6 +172,14 @@ class Entry:
         self.guard = writer.guard(operands)
         self.direct_source = writer.direct_source(operands) if self.is_plain else None
         return None
+
+
+def _like_arrays(traced: Tracing) -> set[Node]:
+    """A step counter starts as a Python 0 and comes back as an array. One entry serves both."""
+    if traced.request.transform.sees_scalars:
+        return set()
+    attempt = traced.attempt
+    return {node for node in attempt.arguments if node.kind is Kind.SCALAR}.difference(attempt.references)
 
 
 def _swappable(traced: Tracing, sources: list[Any]) -> list[Node]:

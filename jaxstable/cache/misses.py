@@ -9,7 +9,7 @@ import jax
 
 from jaxstable import compat
 from jaxstable.cache import fingerprint
-from jaxstable.capture import arguments, objects, values
+from jaxstable.capture import arguments, flax_rules, objects, values
 from jaxstable.capture.graph import Kind, Node, Snapshot
 from jaxstable.capture.objects import ITEM
 
@@ -56,7 +56,7 @@ def _fact(node: Node, inputs: Collection[Node]) -> Fact | None:
     if kind in (Kind.CONSTANT, Kind.SCALAR):
         return Fact(label, "value", f"{value!r:.80}", (cls, hash(repr(value))))
     if kind in (Kind.ARRAY, Kind.NUMPY, Kind.INPUT):
-        is_small = value.size <= 8 and not values.is_tracer(value) and getattr(value, "is_fully_addressable", True)
+        is_small = not values.is_tracer(value) and value.size <= 8 and getattr(value, "is_fully_addressable", True)
         text = " ".join(str(value).split()) if is_small else f"{value.dtype}{list(value.shape)}"
         return Fact(label, "contents", text, fingerprint.digest(value) if kind is Kind.NUMPY else is_small or id(value))
     if kind is Kind.FUNCTION:
@@ -84,7 +84,8 @@ def _fact(node: Node, inputs: Collection[Node]) -> Fact | None:
 def facts_of(snapshot: Snapshot, inputs: Collection[Node], options: dict[str, Any]) -> Facts:
     facts: Facts = {node.path: fact for node in snapshot.nodes if (fact := _fact(node, inputs))}
     facts.update(settings_facts())
-    facts.update({name: Fact(name, "setting", f"{value!r:.200}") for name, value in options.items()})
+    settings = {**flax_rules.flags(), **options} if snapshot.may_use_flax else options
+    facts.update({name: Fact(name, "setting", f"{value!r:.200}") for name, value in settings.items()})
     return facts
 
 

@@ -336,8 +336,11 @@ def _on_duration(event: str, *_: Any, **__: Any) -> None:
         note_compile()
 
 
-def note_compile() -> functions.Function | None:
-    """Explain an XLA compile of a known program. Guards leave shardings to JAX, so only this sees them change."""
+def note_compile() -> tuple[functions.Function, bool] | None:
+    """The function whose program XLA is compiling, and whether that is for a transformation around a hit.
+
+    Guards leave shardings to JAX, so only this sees them change.
+    """
     found = running_call()
     if found is None:
         return None
@@ -345,12 +348,15 @@ def note_compile() -> functions.Function | None:
     table, program = entry.table, entry.program
     snapshot = table.snapshot(*(frame.f_locals[name] for name in ("fun", "args", "kwargs")))
     arrays = snapshot.of_kind(Kind.INPUT, Kind.ARRAY)
-    if entry.run is program.jitted and not any(values.is_tracer(node.value) for node in arrays):
+    was_hit = bool(entry.hits) or frame.f_code is not Table._run.__code__
+    if any(values.is_tracer(node.value) for node in arrays):
+        return table.function, was_hit
+    if entry.run is program.jitted:
         before, program.placement = program.placement, misses.placement_of(snapshot)
         if before is not None and before != program.placement:
-            if entry.hits or frame.f_code is not Table._run.__code__:
+            if was_hit:
                 table.function.settled_hits -= 1
             else:
                 table.function.retraces -= 1
             table.function.report(misses.Reason(table.function.title, True, program.placement, [before]))
-    return table.function
+    return table.function, False

@@ -1,5 +1,7 @@
 """Traces a call with as many of its values abstract as it allows."""
 
+import functools
+import gc
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +14,12 @@ from jaxstable import jaxprs, origins
 from jaxstable.cache import fingerprint, hoisting, late
 from jaxstable.cache.attempt import Attempt, Request, argument_nodes
 from jaxstable.cache.hoisting import Lessons
-from jaxstable.capture import equinox_rules, objects, values
-from jaxstable.capture.graph import Kind, Node
+from jaxstable.capture import equinox_rules, objects, sorts, values
+from jaxstable.capture.graph import Kind, Node, Snapshot
 
 _MAX_TRIED_ONE_BY_ONE = 4  # from each end
 _MAX_BISECTIONS = 48  # each is a trace, and a value left static is only slower
+_MEMOISED, _MAX_MEMOISED = type(functools.cache(len)), 256
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError)
 
 
@@ -60,9 +63,12 @@ class Tracing:
             or snapshot.rebinds_a_global_that_it_reads()
         ):
             self._stop_hoisting()
-        self.attempt = self._search()
-        while self._must_retrace():
-            self.attempt = self._search()
+        try:
+            self._settle()
+            if snapshot.consumable is None and self.attempt.cached_a_tracer():
+                self._settle_with_real_constants()
+        finally:
+            _drop_memoised_tracers(snapshot)
         lessons.writes = self.attempt.read_back is not None
         self.attempt.keep_tallies()
         integers = [node for node in self.attempt.inputs if self._is_traced_integer(node)]
@@ -71,6 +77,19 @@ class Tracing:
             or any(transform.keeps_integers for node in integers if node.kind is Kind.SCALAR)
             or bool(self._loop_bounds())
         )
+
+    def _settle(self) -> None:
+        self.attempt = self._search()
+        while self._must_retrace():
+            self.attempt = self._search()
+
+    def _settle_with_real_constants(self) -> None:
+        """A table that is built at first use must be an array, or the next trace would read a dead tracer."""
+        try:
+            with jax.ensure_compile_time_eval():
+                self._settle()
+        except Exception:
+            self._settle()
 
     def overwrote_a_const(self) -> bool:
         """Whether the function wrote to a NumPy buffer that the jaxpr aliases, so that its value is lost."""
@@ -107,6 +126,7 @@ class Tracing:
     def _try(self, constant: set[Node]) -> Attempt:
         if self._latest is not None:
             self._latest.undo()
+            _drop_memoised_tracers(self.request.snapshot)
         arguments, captured = ([n for n in nodes if n not in constant] for nodes in (self._arguments, self._captured))
         self._latest = Attempt(self.request, arguments, captured)
         self._latest.trace()
@@ -213,6 +233,22 @@ class Tracing:
         return integers if integers and jaxprs.contains(self.attempt.jaxpr.eqns, "while") else []
 
 
+def _drop_memoised_tracers(snapshot: Snapshot) -> None:
+    """Empty each `lru_cache` in which a trace has left a tracer, which could only raise in the next one."""
+    for node in snapshot.of_kind(Kind.OPAQUE):
+        if type(node.value) is _MEMOISED and node.value.cache_info().currsize <= _MAX_MEMOISED:
+            held = [node.value]
+            for _ in range(4):  # its table, the results, and the arrays in them
+                held = [each for each in gc.get_referents(*held) if _may_lead_to_array(each)]
+                if any(map(values.is_tracer, held)):
+                    node.value.cache_clear()
+                    break
+
+
+def _may_lead_to_array(value: Any) -> bool:
+    return issubclass(type(value), tuple | list | dict) or values.is_tracer(value)
+
+
 def shared_objects(request: Request) -> dict[int, Node]:
     """The mutable objects of the snapshot, by id."""
     return {
@@ -226,6 +262,8 @@ def shared_objects(request: Request) -> dict[int, Node]:
 def _is_wiring(node: Node) -> bool:
     """JAX's own callables, such as a `custom_vjp`, and the tables of a function's attributes and keywords."""
     is_jaxs_own = type(node.value).__module__.startswith("jax.") and callable(node.value)
+    if type(node.value) is set and node.parent is not None and node.parent.kind is Kind.CELL:  # a remat policy's
+        is_jaxs_own = sorts.module_name(node.parent.parent.value).startswith("jax.")  # type: ignore[union-attr]
     return is_jaxs_own or node.step[1] in ("__dict__", "__kwdefaults__", "keywords")
 
 

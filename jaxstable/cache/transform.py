@@ -46,6 +46,7 @@ class Transform:
     is_mapped = False
     # Whether Python ints and bools stay Python under an outer trace, where they cost no compile.
     keeps_integers = False
+    sees_scalars = False  # whether `stage` treats the tracer of a Python scalar unlike that of an array
     carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
     takes_self = False  # whether `in_places` may start with an entry for the instance of a bound method
 

@@ -10,6 +10,7 @@ import enum
 import inspect
 import sys
 import weakref
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -66,6 +67,12 @@ _MUTATORS = frozenset(
 )
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from _names_in(constant) if type(constant) is CodeType else [constant] * (type(constant) is str)
+
+
 class Summary:
     """The usage of each name of a function, with that of the functions defined inside it."""
 
@@ -73,6 +80,7 @@ class Summary:
         self.globals: dict[str, Usage] = {}
         self.variables = {name: Usage(name=Name(False, (name,))) for name in code.co_freevars}
         self.imports: set[str] = set()
+        self.dunders = {name for name in _names_in(code) if name.startswith("__")}
         self.tests_identity = False
         self.catches_errors = False
         self.reads_frame = False

@@ -78,6 +78,12 @@ def running_modules() -> list[Any]:
     return [] if linen is None else [module for module in linen._context.module_stack if module is not None]
 
 
+def flags() -> dict[str, Any]:
+    """The live table behind `flax.config`."""
+    configurations = sys.modules.get("flax.configurations")
+    return configurations.config._values if configurations else {}
+
+
 def ambient_test(constant: Callable[[Any], str]) -> str:
     """Source text for `ambient() is not None`, at a fraction of the cost once linen has been imported."""
     linen, spmd = sys.modules.get("flax.linen.module"), sys.modules.get("flax.core.spmd")

@@ -106,6 +106,7 @@ class Snapshot:
         self.roots: dict[str, Node] = {}
         self.obstacle: str | None = None  # why no guard can be built
         self.consumable: Node | None = None  # an iterator or generator, which reading changes
+        self.scratch: set[Node] = set()  # cells whose changes mean nothing, and so are made on copies and dropped
         self.over_budget = False
         self.must_inline = False  # part of a running linen module
         self.may_use_flax = False

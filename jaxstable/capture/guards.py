@@ -31,6 +31,7 @@ class Requirements(NamedTuple):
 
     by_type: Collection[Node]  # inputs of the program, which may take any value of their type
     checked_by_program: Collection[Node]  # those of them whose type the program can check
+    like_arrays: Collection[Node]  # Python scalars that an array of the same type may replace
     top_level_only: bool
     witnesses: Sequence[tuple[types.CellType, Any]]  # cells that code in the program reads late
 
@@ -49,7 +50,7 @@ class GuardWriter(GuardCode):
         self._skipped: set[Node] = set()
         self._inlined: dict[Node, str] = {}
         self._settled: set[Node] = set()  # known to be the very objects that were traced
-        self._checked_by_program = requirements.checked_by_program
+        self._checked_by_program, self._like_arrays = requirements.checked_by_program, requirements.like_arrays
         context = self.constant(compat.trace_context())
         self._check(f"(context := trace_context()) != {context}", "context", when_direct="False")
         self._check(f"prng_impl.value != {self.constant(compat.default_prng_impl.value)}", "prng_impl.value")
@@ -57,6 +58,8 @@ class GuardWriter(GuardCode):
             self._check("not is_top_level()", "None")
         if snapshot.may_use_flax and "flax_settings" not in snapshot.roots:
             self._check(flax_rules.ambient_test(self.constant), "None")
+        if snapshot.may_use_flax and (flags := flax_rules.flags()):
+            self._check(f"{self.constant(flags)} != {self.constant(dict(flags))}", "None")
         for cell, held in requirements.witnesses:
             self._check(f"{self.constant(cell)}.cell_contents is not {self.constant(held)}", "None")
         for node in snapshot.nodes:
@@ -135,6 +138,9 @@ class GuardWriter(GuardCode):
             if node.may_be_float:
                 failed += f" and differs({name}, {self.constant(float(value))})"
             self._check(failed, name)
+        elif node in self._like_arrays:
+            cls, aval = self.constant(type(value)), self.constant(jax.typeof(value))
+            self._check(f"type({name}) is not {cls} and input_differs({name}, {aval})", f"type({name})")
         elif kind is Kind.IDENTITY:
             expected = self._identity(value)
             self._check(f"{name} is not {expected}" + f" or {name} is None" * expected.endswith("()"), name)

@@ -1,5 +1,6 @@
 """Taking Python objects apart one level, and putting them together again, without running their code."""
 
+import abc
 import collections
 import functools
 import types
@@ -111,6 +112,15 @@ def _find_layout(cls: type) -> Layout | None:
 
 def instance_dict(value: Any) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__")
+
+
+def attribute_count(value: Any) -> int:
+    return len(value.__dict__)
+
+
+def virtual_subclass_count(cls: type) -> int:
+    """How many classes have been passed to `cls.register`."""
+    return len(abc._get_dump(cls)[0])  # type: ignore[attr-defined]
 
 
 def class_attribute(cls: type, name: str) -> Any:

@@ -21,7 +21,7 @@ class Rebuild:
             for node in snapshot.nodes
             if node.stateful and node.kind in (Kind.OBJECT, Kind.FLAT) and node not in pinned
         ]
-        self._changed = snapshot.holders([*replacements, *stateful])
+        self._changed = snapshot.holders([*replacements, *stateful, *(snapshot.scratch - pinned)])
         self._built: dict[Node, Any] = dict(replacements)
         self._unfilled: list[Node] = []
         self.copies: dict[Node, Any] = {}

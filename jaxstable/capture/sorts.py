@@ -105,6 +105,11 @@ def is_generated(member: Any) -> bool:
     return type(function) is types.FunctionType and "__create_fn__" in function.__code__.co_qualname
 
 
+def may_be_users_dunder(name: str, member: Any) -> bool:
+    is_data = not callable(member) and not is_descriptor(member)
+    return is_data and name.startswith("__") and name not in ("__annotations__", "__dataclass_fields__")
+
+
 def is_class_boilerplate(cls: type, name: str, member: Any) -> bool:
     if values.is_inert(member) and type(member) is not object and not isinstance(member, enum.Enum):
         return True

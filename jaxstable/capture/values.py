@@ -52,7 +52,6 @@ _INERT = (
     logging.Logger,
     logging.LoggerAdapter,
     io.TextIOBase,
-    np.ufunc,
     operator.attrgetter,
     operator.itemgetter,
     type(threading.Lock()),
@@ -99,6 +98,8 @@ def is_inert(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, enum.Enum):
         return origins.is_library_class(cls)
+    if cls is np.ufunc:
+        return not value.__name__.endswith("(vectorized)")  # `np.frompyfunc` hides a Python function
     is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter") or cls.__module__ == "typing"
     return cls is object or is_class_machinery or issubclass(cls, _INERT)
 

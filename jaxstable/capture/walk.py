@@ -1,5 +1,6 @@
 """Finds what a callable can read, following only the paths that its bytecode names."""
 
+import abc
 import array
 import builtins
 import collections
@@ -30,6 +31,8 @@ GLOBALS: Step = (ATTR, "__globals__")
 DICT: Step = (ATTR, "__dict__")
 FUNC: Step = (ATTR, "__func__")
 KEYS: Step = (READ, tuple)
+_ATTRIBUTE_COUNT: Step = (READ, objects.attribute_count)
+_VIRTUAL_SUBCLASSES: Step = (READ, objects.virtual_subclass_count)
 
 _MAX_DEPTH = 200
 _ARRAYS_PER_OBJECT = 10  # arrays are cheap to guard and dear to retrace, so they count for less
@@ -54,6 +57,7 @@ _WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
 _TALLIES = (collections.Counter, collections.defaultdict, collections.OrderedDict)
 _FLAX_FREE = frozenset({"jax", "jaxlib", "jaxstable", "numpy", "scipy", "optax", "equinox"})
 _DESCRIPTIVE = frozenset({"__annotations__", "__doc__", "__type_params__", "__orig_class__", "_jit_info"})
+_ENUM_BOOKKEEPING = frozenset({"_name_", "__objclass__", "_sort_order_", "_inverted_"})
 _OPERATORS = frozenset(
     f"__{side}{name}__"
     for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "matmul", "lt", "le", "gt", "ge")
@@ -76,6 +80,9 @@ class Walk:
         self._seen: dict[int, Node] = {}
         self._trusted: dict[int, Node] = {}
         self._demanded: set[tuple[int, Usage, Node | None]] = set()
+        # Data such as `__scales__` on a class is mostly some library's, so it counts only if the code names it.
+        self._dunders: list[tuple[Node, str, Any]] = []
+        self._named_dunders: set[str] = set()
         self._queue: collections.deque[tuple[Node, Usage, Node | None]] = collections.deque()
 
     def root(self, name: str, value: Any, usage: Usage = WHOLE, label: str | None = None) -> Node:
@@ -88,6 +95,8 @@ class Walk:
             node, usage, owner = self._queue.popleft()
             if self._budget >= 0 or node.stateful or not node.is_counted:
                 self._apply(node, usage, owner)
+            if self._named_dunders and not self._queue:
+                self._read_named_dunders()
         if self._budget < 0:
             self.snapshot.over_budget = True
             self._refuse(None, f"it can reach more than {self._limit // _ARRAYS_PER_OBJECT:,} objects")
@@ -265,11 +274,16 @@ class Walk:
         if id(value) in _REFLECTIVE:
             self._refuse(reached_as, "gives access to variables that the code does not name")
         self.snapshot.evaluates_early |= value is jax.ensure_compile_time_eval or value is jax.core.eval_context
+        if cls is abc.ABCMeta and reached_as is not node and Use.WHOLE in usage.uses:  # as by `isinstance`
+            self.child(node, _VIRTUAL_SUBCLASSES, objects.virtual_subclass_count(value), fixed=True)
         if issubclass(cls, type) and not origins.is_library_class(value):
             self._use_class(node, usage, owner)
         elif issubclass(cls, enum.Enum):
             self.demand(self.trusted(cls), WHOLE)
-            self.demand(self.child(node, (ATTR, "_value_"), value._value_, fixed=True), WHOLE)
+            self.child(node, _ATTRIBUTE_COUNT, objects.attribute_count(value), fixed=True)
+            for name, item in list(vars(value).items()):
+                if name not in _ENUM_BOOKKEEPING:
+                    self.demand(self.child(node, (ATTR, name), item, fixed=True), WHOLE)
         elif issubclass(cls, type | types.ModuleType) or value is jax.config:
             self._note_package(sorts.module_name(value))
             if issubclass(cls, types.ModuleType) and escapes and not origins.is_library_module(value):
@@ -325,6 +339,8 @@ class Walk:
         self.snapshot.overloads_operators |= not _OPERATORS.isdisjoint(members)
         for name, member in members.items():
             if sorts.is_class_boilerplate(cls, name, member):
+                if sorts.may_be_users_dunder(name, member):
+                    self._dunders.append((node, name, member))
                 continue
             child = self.child(node, (SLOT, name), member, fixed=True)
             if sorts.is_generated(member):
@@ -336,6 +352,11 @@ class Walk:
             if factory is not dataclasses.MISSING and factory not in (list, dict, set):
                 holder = self.trusted(field)
                 self.demand(self.child(holder, (ATTR, "default_factory"), factory, fixed=True), CALLED)
+
+    def _read_named_dunders(self) -> None:
+        for node, name, member in self._dunders:
+            if name in self._named_dunders:
+                self.demand(self.child(node, (SLOT, name), member, fixed=True), WHOLE)
 
     def use_class_of(self, value: Any) -> None:
         self.demand(self.trusted(type(value)), WHOLE)
@@ -358,9 +379,13 @@ class Walk:
 
     def _cell(self, function: Node, position: int) -> Node:
         name = function.value.__code__.co_freevars[position]
+        is_scratch = compat.normalises(function.value, name)
         if origins.is_library_function(function.value):
             name = f"{function.label}.<{name}>" if function.depth < 8 else f"<{name}>"
-        return self.child(function, (CLOSURE, position), function.value.__closure__[position], name)
+        cell = self.child(function, (CLOSURE, position), function.value.__closure__[position], name)
+        if is_scratch:
+            self.snapshot.scratch.add(cell)
+        return cell
 
     def _free_variable(self, function: Node, position: int) -> Node:
         cell = self._cell(function, position)
@@ -396,6 +421,7 @@ class Walk:
         snapshot.may_write |= summary.may_write
         snapshot.catches_errors |= summary.catches_errors
         snapshot.tests_identity |= summary.tests_identity
+        self._named_dunders |= summary.dunders
         if summary.reads_frame:
             self._refuse(node, "calls vars(), which gives access to variables that the code does not name")
         for position, name in enumerate(code.co_freevars):

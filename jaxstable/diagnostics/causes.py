@@ -10,6 +10,10 @@ from jaxstable.origins import Site
 
 _LAX_WRAPPERS = {name: f"stable_{name}" for name in ("scan", "while_loop", "fori_loop", "cond", "switch", "map")}
 _EAGER_SHARD_MAP = "shard_map outside jit compiles its operations one by one. Use stable_shard_map."
+_AHEAD_OF_TIME = "Compiled ahead of time. Keep the result of compile(), or use the precompile of stable_jit."
+TRANSFORMED = "A vmap or grad around the wrapper has its own program for each shape. Put the wrapper outermost."
+# The eager primitives that run a function's derivative, by when the function's own call has returned.
+_PRIMITIVE_WRAPPERS = {"scan": "stable_scan", "while": "stable_while_loop", "cond": "stable_cond"}
 
 
 class Call(NamedTuple):
@@ -18,12 +22,12 @@ class Call(NamedTuple):
     wrapper: str | None  # None for a single eager operation
     function: Any
     types: tuple[tuple[str, str], ...]  # the name and type of each argument
-    is_eager_shard_map: bool
+    advice: str  # where it does not depend on earlier calls
     site: Site
 
 
-def current_call() -> Call:
-    wrapper, function, outer_site, is_eager = None, None, None, False
+def current_call(compiled_name: str) -> Call:
+    wrapper, function, outer_site, is_eager, is_ahead_of_time = None, None, None, False, False
     types: tuple[tuple[str, str], ...] = ()
     for frame in origins.frames():
         code = frame.f_code
@@ -33,6 +37,7 @@ def current_call() -> Call:
         if not origins.is_jax_file(code.co_filename):
             continue
         is_eager |= code.co_name == "_shard_map_impl"
+        is_ahead_of_time |= code.co_qualname == "Lowered.compile"
         name = code.co_name.removeprefix("_")
         if "control_flow" in code.co_filename and name in _LAX_WRAPPERS:
             wrapper = _LAX_WRAPPERS[name]
@@ -40,7 +45,12 @@ def current_call() -> Call:
             function, types = dispatched
             wrapper = None if is_jaxs_operation(function) else "stable_jit"
             wrapper = "stable_shard_map" if _is_shard_map(function) else wrapper
-    return Call(wrapper, function, types, is_eager, outer_site or origins.user_site())
+        elif function is None and (staged := compat.staged_call_in(frame)):
+            filename, types = staged
+            wrapper = None if origins.is_library_file(filename) else "stable_jit"
+    advice = _EAGER_SHARD_MAP if is_eager else _AHEAD_OF_TIME * is_ahead_of_time
+    wrapper = wrapper or _PRIMITIVE_WRAPPERS.get(compiled_name)
+    return Call(wrapper, function, types, advice, outer_site or origins.user_site())
 
 
 def is_jaxs_operation(function: Any) -> bool:
@@ -64,10 +74,8 @@ class Advisor:
         self._earlier: dict[Hashable, tuple[Any, dict[tuple, None]]] = {}
 
     def advise(self, call: Call, name: str) -> str:
-        if call.is_eager_shard_map:
-            return _EAGER_SHARD_MAP
-        if call.wrapper is None:
-            return ""
+        if call.advice or call.wrapper is None:
+            return call.advice
         reference, seen = self._earlier.get((call.site, name), (None, {}))
         previous, is_repeat = next(reversed(seen), None), call.types in seen
         seen[call.types] = None

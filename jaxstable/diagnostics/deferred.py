@@ -12,16 +12,20 @@ from jaxstable.diagnostics.report import Report
 
 class _AfterJax(importlib.abc.MetaPathFinder):
     def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
+        self._action, self._is_searching = action, False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "jax":
+        if name != "jax" or self._is_searching:
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
         load = spec.loader.exec_module
 
         def exec_module(module: Any) -> None:
+            sys.meta_path.remove(self)  # only now: a program may look JAX up without importing it
             del spec.loader.exec_module
             load(module)
             self._action()

@@ -51,9 +51,10 @@ class _Recorder:
             seconds, thread.preparation = duration_secs + thread.preparation, 0.0
             thread.compiles += 1
             name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
-            ours, call = table.note_compile(), causes.current_call()
+            (ours, is_transformed), call = table.note_compile() or (None, False), causes.current_call(name)
             for report, advisor in self._watches.items():
                 advice = ours.explain() if ours else advisor.advise(call, name)
+                advice = causes.TRANSFORMED if is_transformed else advice
                 report._add(call.site, ours.title if ours else name, seconds, advice, compiled=True)
 
     @contextlib.contextmanager
