@@ -262,3 +262,14 @@ def test_an_ambiguous_condition_raises_as_in_eager_python():
         return x if x > 0 else -x
 
     assert type(error_of(cond_dispatch(function), jnp.ones(2))) is type(error_of(function, jnp.ones(2)))
+
+
+def test_conversion_to_python_names_the_line():
+    def shrink(x):
+        while float(x) > 0.1:
+            x = x / 2
+        return x
+
+    error = error_of(cond_dispatch(shrink), ONE)
+    assert isinstance(error, ControlFlowError) and isinstance(error, jax.errors.ConcretizationTypeError)
+    assert f"test_flow_errors.py:{shrink.__code__.co_firstlineno + 1}: " in str(error)

@@ -36,6 +36,86 @@ class Found(Exception):
 
 
 @rolled
+def halving_steps(x, n):
+    k = 0
+    while x * 2**-k > 0.3:
+        k += 1
+    return k + (k + 1) ** -1 + pow(2, k) + (bool(x > 0) + True)
+
+
+@rolled
+def two_axis_table(x, n):
+    table, k = np.arange(1.0, 21.0).reshape(10, 2), 0
+    while x < 9:
+        x, k = x + table[k, -1], k + 1
+    return x
+
+
+def attempt(x):
+    return x * 2 if x > 8 else None
+
+
+def verdict(x):
+    return "stop" if x > 8 else "go"
+
+
+def bump(x):
+    if x > 8:
+        raise Found
+    return x + 1
+
+
+class Episode:
+    def __init__(self, x):
+        self.x = x
+
+    @property
+    def is_done(self):
+        return bool(self.x > 8)
+
+
+@other
+def until_not_none(x, n):
+    while (found := attempt(x)) is None:
+        x = x + 1
+    return found
+
+
+@other
+def until_a_word(x, n):
+    while True:
+        x = x + 1
+        if verdict(x) == "stop":
+            return x
+
+
+@other
+def until_a_helper_raises(x, n):
+    try:
+        while True:
+            x = bump(x)
+    except Found:
+        return x
+
+
+@other
+def until_a_property(x, n):
+    episode = Episode(x)
+    while not episode.is_done:
+        episode.x = episode.x + 1
+    return episode.x
+
+
+@other
+def replayed_with_a_growing_list(x, n):
+    seen = []
+    while len(seen) < 14 and verdict(x) == "go":
+        seen.append(x)
+        x = x + 1
+    return sum(seen, x)
+
+
+@rolled
 def guarded(x, n):
     if x > 0:
         while x < 10:  # endless for the lanes that did not come here
@@ -325,3 +405,14 @@ def test_max_iterations_is_exact_and_never_truncates():
         count(jnp.int32(4))
     with pytest.raises(Exception, match="max_iterations=2"):
         jax.jit(jax.grad(cond_dispatch(root, max_iterations=2)))(jnp.float32(900)).block_until_ready()
+
+
+def test_negative_power_of_an_int_is_never_zero():
+    @cond_dispatch
+    def scale(x):
+        exponent = 2 if x > 0 else -1
+        return 10**exponent
+
+    assert scale(jnp.float32(1)) == 100
+    with pytest.raises(ControlFlowError, match="Make the base a float"):
+        scale(jnp.float32(-1))

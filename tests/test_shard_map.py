@@ -372,3 +372,100 @@ def test_lower_compiles_for_the_users_arguments(line):
 def test_bad_options_name_the_line(options, message):
     with pytest.raises(TypeError, match=rf"test_shard_map\.py:\d+.*{message}"):
         js.stable_shard_map(early_return, **options)
+
+
+def shared_then_own_in_a_chain(step, x):
+    if step % 2 == 0:
+        x = lax.pmean(x, "i")
+    elif x.sum() > 5:
+        x = x * 3
+    elif x.sum() > 0:
+        x = x * 2
+    return x
+
+
+def shared_exit_then_own(step, x):
+    for _ in range(100):
+        if lax.psum(jnp.abs(x).sum(), "i") > 20 + 40 * step:
+            break
+        if x.sum() > 0:
+            x = x * 2
+    return x
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shared_condition_followed_by_a_per_device_one(line, check_vma):
+    def run(body, step):
+        mapped = js.stable_shard_map(body, line, (P(), P("i")), P("i"), check_vma=check_vma)
+        return mapped(place(line, np.int32(step)), place(line, DATA, "i"))
+
+    assert_close(run(shared_then_own_in_a_chain, 0), np.tile(DATA.mean(0), (4, 1)))
+    assert_close(run(shared_then_own_in_a_chain, 1), DATA * np.float32([[2], [1], [3], [1]]))
+    assert_close(run(shared_exit_then_own, 1), DATA * np.float32([[8], [1], [8], [1]]))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("limit", [1, 20])
+def test_exception_on_one_device_ends_a_shared_loop(line, limit, check_vma):
+    def grow(x):
+        assert x.sum() < 8 * limit, "too large"
+        while lax.psum(x.sum(), "i") < 400:
+            assert x.sum() < 8 * limit, "too large"
+            x = x * 2
+        return x
+
+    mapped = by_rows(grow, line, check_vma=check_vma)
+    with pytest.raises(AssertionError, match="too large"):
+        mapped(place(line, DATA, "i"))
+    if limit > 1:
+        assert_close(mapped(place(line, np.full_like(DATA, 25), "i")), np.full_like(DATA, 50))
+
+
+def shared_loop_in_an_arm(w, x):
+    if x.sum() > 0:
+        level = w
+        while level < 9:
+            level = level * w
+        x = x * level
+    return x
+
+
+def rule_on_a_shared_value_in_a_loop(w, x):
+    for _ in range(6):
+        if jnp.abs(x).sum() > 7:
+            break
+        x = x * jax.nn.softplus(w)
+    return x
+
+
+@pytest.mark.parametrize("body", [shared_loop_in_an_arm, rule_on_a_shared_value_in_a_loop])
+def test_bounded_loops_with_shared_values_under_vmap_and_grad(body):
+    line = jax.make_mesh((4,), ("i",), axis_types=(AxisType.Auto,))
+    specs, x, w = ((P(), P("i")), P("i")), place(line, DATA, "i"), jnp.float32(1.5)
+    mapped = js.stable_shard_map(body, line, *specs, max_iterations=12)
+    by_lanes = js.stable_shard_map(jax.vmap(js.cond_dispatch(body, max_iterations=12), (None, 0)), line, *specs)
+    assert_close(by_lanes(w, x), row_by_row(lambda x: body(w, x)))
+    expected = jax.grad(lambda w: row_by_row(lambda x: body(w, x)).sum())(w)
+    assert_close(jax.vmap(jax.grad(lambda w: mapped(w, x).sum()))(w[None])[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_permute_over_the_axis_on_which_the_condition_agrees(grid, check_vma):
+    def body(flag, x):
+        if flag[0] > 0:
+            x = jax.jit(lambda x: lax.ppermute(x, "j", [(0, 1)]))(x)
+        return x
+
+    mapped = js.stable_shard_map(body, grid, (P("i"), P("i", "j")), P("i", "j"), check_vma=check_vma)
+    flags, x = place(grid, np.float32([1, -1]), "i"), place(grid, DATA[:2], "i", "j")
+    assert_close(mapped(flags, x), np.float32([[0, 1], [-3, 1]]))
+    with jax.set_mesh(grid):
+        assert_close(jax.grad(lambda x: mapped(flags, x).sum())(x), np.float32([[1, 0], [1, 1]]))
+
+
+def test_shift_along_an_axis_that_is_left_to_the_compiler():
+    def body(x):
+        return jnp.roll(x, 1, axis=1) if x.sum() > 2 else x
+
+    grid, data = jax.make_mesh((2, 2), ("i", "j"), axis_types=(AxisType.Auto,) * 2), DATA.reshape(2, 4)
+    assert_close(by_rows(body, grid, axis_names={"i"})(place(grid, data, "i", "j")), row_by_row(body, data))

@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
 from jaxstable import compat, jaxprs
-from jaxstable.flow import devices, failures
+from jaxstable.flow import devices, failures, permutes
 from jaxstable.flow.session import Refusal
 
 
@@ -29,11 +29,12 @@ def zeros(shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
 
 
 class Arm(jaxprs.Interpreter):
-    """Adapts three things that the arm could not know when it was traced.
+    """Adapts what the arm could not know when it was traced.
 
     - `vmap` runs every arm, so loops must also test the conditions that led to them.
     - After a path has raised, loops and side effects must not run.
-    - Under a condition that varies across devices, values that were traced as shared now vary.
+    - Under a condition that varies across devices, values that were traced as shared now vary, and a permute
+      would wait for devices that took another arm.
     """
 
     def __init__(self) -> None:
@@ -41,13 +42,15 @@ class Arm(jaxprs.Interpreter):
         self.code: Any = None  # nonzero once something has raised
         self.outer_code: Any = None
         self.replaced: dict[int, Any] = {}  # consts, by id
+        self._may_diverge = False
         self._result_axes: frozenset = frozenset()
         self._shared_on: tuple = ()  # axes on which a loop's test must agree, for the collectives inside
 
-    def under(self, condition: Callable[[], Any]) -> Self:
+    def under(self, condition: Callable[[], Any], varies: bool) -> Self:
         """An interpreter for an arm of this one. It reports only the failures inside it."""
         inner = copy.copy(self)
         inner.conditions, inner.code = (*self.conditions, condition), None
+        inner._may_diverge |= varies or bool(devices.untyped_axes())
         inner.outer_code = first_failure(self.outer_code, self.code)
         return inner
 
@@ -97,26 +100,28 @@ class Arm(jaxprs.Interpreter):
             added = added.union(
                 *(_varying(jax.typeof(x)) - _varying(atom.aval) for x, atom in zip(operands, eqn.invars))
             )
-        if added and name in jaxprs.CUSTOM_DERIVATIVES:
+        if added and name == "custom_jvp_call":
+            return _retyped_custom_jvp(eqn, added)(*(jaxprs.vary(x, added) for x in operands))
+        if added and name == "custom_vjp_call":
             return self._with_traced_types(eqn, operands, added)
         if added:
             operands = [
                 jaxprs.vary(x, added) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x for x in operands
             ]
         is_guarded = bool(self.conditions) or self.code is not None
-        if jaxprs.can_enter(eqn) and name != "shard_map" and (added or (is_guarded and _has_loop_or_gate(eqn))):
+        has_permute = self._may_diverge and permutes.needs_avoiding(eqn)
+        must_enter = added or has_permute or (is_guarded and _has_loop_or_gate(eqn))
+        if jaxprs.can_enter(eqn) and name != "shard_map" and must_enter:
             inner = copy.copy(self)
             inner._result_axes = added
             if found := devices.collectives([eqn], devices.untyped_axes()):
                 inner._shared_on = devices.ordered(found.axes)
             return inner.enter(eqn, operands)
-        return compat.bind(eqn, operands)
+        return permutes.avoid(eqn, operands) if has_permute else compat.bind(eqn, operands)
 
     def _with_traced_types(self, eqn: Any, operands: list[Any], added: frozenset) -> list[Any]:
-        """A derivative rule cannot be given new types, so it is shown the old ones."""
+        """A `custom_vjp` rule cannot be given new types, so it is shown the old ones."""
         if any(added & _varying(atom.aval) for atom in eqn.invars):
-            if eqn.primitive.name == "custom_jvp_call":
-                return _retyped_custom_jvp(eqn, added)(*(jaxprs.vary(x, added) for x in operands))
             raise Refusal(
                 f"{compat.equation_site(eqn)}: under a condition that varies across devices, a function with a "
                 "custom_vjp gets both shared and per-device values, so its gradient would need a "
@@ -141,8 +146,8 @@ def _retyped_custom_jvp(eqn: Any, added: frozenset) -> Callable:
 
     @call.defjvp
     def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        examples = [devices.retype(x, _varying(atom.aval)) for x, atom in zip(primals, eqn.invars)]
-        closed = jaxprs.trace(original_jvp, examples, list(itertools.compress(examples, inexact)))
+        avals = [atom.aval for atom in eqn.invars]
+        closed = jaxprs.trace(original_jvp, avals, list(itertools.compress(avals, inexact)))
         outputs = arm.run(closed, *primals, *itertools.compress(tangents, inexact))
         results, derivatives = outputs[: len(eqn.outvars)], iter(outputs[len(eqn.outvars) :])
         return results, [

@@ -8,15 +8,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstable import origins
+from jaxstable import jaxprs, origins
 from jaxstable.capture import values
-from jaxstable.flow import failures, loops, regions, session
+from jaxstable.flow import devices, failures, loops, regions, session
 from jaxstable.flow.paths import NEXT, Choice, Exit, Scope
 from jaxstable.flow.regions import Result, resolve
 from jaxstable.flow.scalars import concrete, is_python_bool, not_, python_bool, truth
 from jaxstable.flow.session import Site
 
 Thunk = Callable[[], Any]
+_MAX_NESTED_TESTS = 8  # a longer chain is most likely a test of one value against many
 
 
 def nothing() -> Exit:
@@ -63,12 +64,30 @@ def chain(site: tuple, tests: Sequence[Thunk], arms: Sequence[Thunk]) -> Result:
             undecided = undecided & ~holds
     else:
         reachable.append(arms[-1])
-    if len(conditions) < 2:
-        return branch(site, conditions[0], *reachable) if conditions else reachable[0]()
-    index: Any = np.int32(len(conditions))
-    for position, holds in enumerate(conditions):
+    return _first_that_holds(Site(*site), conditions, reachable)
+
+
+def _first_that_holds(site: Site, conditions: Sequence[Any], arms: Sequence[Thunk]) -> Result:
+    if not conditions:
+        return arms[0]()
+    count, scope = _alike(conditions), None
+    if count < len(conditions):
+        later, scope = functools.partial(_first_that_holds, site, conditions[count:], arms[count:]), Scope(arms)
+        arms = [*arms[:count], later]
+    if count == 1:
+        return regions.branch(site, conditions[0], arms[::-1], scope)
+    index: Any = np.int32(count)
+    for position, holds in enumerate(conditions[:count]):
         index = jnp.where(holds, np.int32(position), index)
-    return regions.branch(Site(*site), index, reachable)
+    return regions.branch(site, index, arms, scope)
+
+
+def _alike(conditions: Sequence[Any]) -> int:
+    """How many of these, from the first, can be one switch. A shared one must not join one that varies by device."""
+    if devices.untyped_axes() and len(conditions) <= _MAX_NESTED_TESTS:
+        return 1
+    axes = [jaxprs.varying_axes(condition) for condition in conditions]
+    return next((n for n, each in enumerate(axes) if each != axes[0]), len(axes))
 
 
 def sequence(result: Result, *steps: tuple[tuple, Thunk]) -> Result:
@@ -165,7 +184,15 @@ def position_in(site: tuple, sequence: Any, index: Any) -> Any:
     return position % size
 
 
+def _is_traced_index(value: Any) -> bool:
+    return values.is_tracer(value) and not value.shape and jnp.issubdtype(value.dtype, jnp.integer)
+
+
 def item(site: tuple, container: Any, key: Any) -> Any:
+    is_lookup = type(container) is np.ndarray and type(key) is tuple and any(map(values.is_tracer, key))
+    if is_lookup and len(key) <= container.ndim and all(type(part) is int or _is_traced_index(part) for part in key):
+        positions = [item(site, np.arange(size), part) for size, part in zip(container.shape, key)]
+        return jnp.asarray(container)[tuple(positions)]
     position = position_in(site, container, key)
     if position is None:
         return container[key]

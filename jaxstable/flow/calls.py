@@ -15,7 +15,7 @@ from jaxstable.flow import convert, failures, regions, session
 from jaxstable.flow.branches import choose, position_in, switch
 from jaxstable.flow.paths import Exit, Scope
 from jaxstable.flow.regions import resolve
-from jaxstable.flow.scalars import concrete, converted_number, python_bool, truth
+from jaxstable.flow.scalars import concrete, converted_number, power, python_bool, truth
 from jaxstable.flow.session import Site
 
 
@@ -82,6 +82,8 @@ def callee(site: tuple, function: Any, is_message: bool = False) -> Callable:
         return functools.partial(_extremum, site, function)
     if function is any or function is all:
         return functools.partial(_quantifier, function)
+    if function is pow:
+        return lambda *args, **kwargs: power(*args) if len(args) == 2 and not kwargs else pow(*args, **kwargs)
     if function is bool:
         return lambda value=False: python_bool(truth(value))
     if (function is int or function is float) and not is_message:

@@ -10,6 +10,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxstable import compat, jaxprs
 from jaxstable.errors import ControlFlowError
+from jaxstable.flow import permutes
 from jaxstable.flow.session import Refusal
 
 _LOCAL = frozenset({"pvary", "axis_index", "reduced_vary_cast", "vary_unreduced_cast", "reduced_cast"})
@@ -35,10 +36,10 @@ class Collectives(NamedTuple):
     def complaint(self, where: str) -> str:
         name = self.first.primitive.name.removesuffix("_invariant").replace("psum", "psum (or pmean)")
         return (
-            f"{where}: devices can disagree on this condition, and it guards the collective {name} over "
-            f"{ordered(self.axes)} at {compat.equation_site(self.first)}. Devices that skip it would leave the "
-            "others waiting for ever. Move the collective out of the branch or loop, or make the devices agree "
-            "first, for example with lax.pmax of the condition."
+            f"{where}: devices can disagree on this condition, and it guards the collective {name} at "
+            f"{compat.equation_site(self.first)}, which waits along {ordered(self.axes)}. Devices that skip it would "
+            "leave the others waiting for ever. Move the collective out of the branch or loop, or make the devices "
+            "agree first, for example with lax.pmax of the condition."
         )
 
 
@@ -47,6 +48,8 @@ def collectives(eqns: Sequence[Any], over: frozenset) -> Collectives | None:
     for eqn in jaxprs.nested_equations(eqns) if over else ():
         named = eqn.params.get("axis_name", eqn.params.get("axes", ()))
         used = over.intersection(named if isinstance(named, tuple | frozenset) else [named])
+        if (permute := permutes.unavoidable(eqn)) is not None:
+            used, eqn = over, permute
         if used and eqn.primitive.name not in _LOCAL:
             axes, first = axes | used, first or eqn
     return None if first is None else Collectives(axes, first)
@@ -68,6 +71,15 @@ def highest(value: Any) -> Any:
     """The largest value on any device, the same on all."""
     axes = untyped_axes() | jaxprs.varying_axes(value)
     return lax.pmax(value, ordered(axes)) if axes else value
+
+
+def earliest_failure(code: Any, axes: frozenset) -> Any:
+    """The lowest nonzero code on any device. A failure that makes devices disagree is numbered before that."""
+    if not axes:
+        return code
+    none = jnp.iinfo(jnp.int32).max
+    lowest = lax.pmin(jnp.where(code == 0, none, code), ordered(axes))
+    return jnp.where(lowest == none, 0, lowest)
 
 
 def vary_differentiable(value: Any, axes: frozenset) -> Any:

@@ -187,7 +187,7 @@ class Emitter:
 
         def arm_for(n: int) -> Callable[[], list[Any]]:
             def run() -> list[Any]:
-                inner = arm.under(lambda: index.astype(jnp.int32) == n)
+                inner = arm.under(lambda: index.astype(jnp.int32) == n, varies=bool(axes))
                 inner.replaced = replaced
                 return self._continue(self._cursor(groups[n], cursor._replace(env=env), inner), inner)
 

@@ -42,6 +42,15 @@ def _is_none(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
+def is_plain_number(node: ast.expr) -> bool:
+    """A literal that, as a right operand, means the same to JAX as to Python."""
+    return isinstance(node, ast.Constant) and type(node.value) is not bool
+
+
+def is_negation(node: ast.expr) -> bool:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+
+
 def _calls(node: ast.AST, *names: str) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in names
 
@@ -119,7 +128,11 @@ class Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.op, ast.Mod) and isinstance(node.left, ast.Constant) and isinstance(node.left.value, str):
             return call("format_with", ast.Attribute(node.left, "__mod__", ast.Load()), self._lenient, node.right)
-        if type(node.op) in _ARITHMETIC and not isinstance(node.right, ast.Constant):
+        if is_plain_number(node.right):
+            return node
+        if isinstance(node.op, ast.Pow):
+            return call("power", node.left, node.right, is_negation(node.right))
+        if type(node.op) in _ARITHMETIC:
             return call("arithmetic", _ARITHMETIC[type(node.op)], node.left, node.right)
         return node
 
@@ -147,7 +160,10 @@ class Expressions(ast.NodeTransformer):
         return call("assign", delayed(ast.Name(node.target.id, ast.Load())), self.visit(node.value))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        if not isinstance(node.ctx, ast.Load) or isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple):
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        is_concrete = all(isinstance(part, ast.Constant) for part in parts)
+        has_slice = any(isinstance(part, ast.Slice | ast.Starred) for part in parts)
+        if not isinstance(node.ctx, ast.Load) or is_concrete or has_slice:
             return self.generic_visit(node)
         return call("item", self.site(node), self.visit(node.value), self._index(node.slice))
 

@@ -20,11 +20,12 @@ from jaxstable.flow import devices, emit, failures, merge, paths, regions, sessi
 from jaxstable.flow.merge import Merge, Mismatch, Outcome
 from jaxstable.flow.paths import NEXT, Choice, Exit, Exploration, Scope
 from jaxstable.flow.regions import Result
-from jaxstable.flow.session import DeadEnd, Refusal, Site
+from jaxstable.flow.session import DeadEnd, Refusal, Restart, Site
 
 _MAX_ROUNDS = 12
 _MAX_PEELED = 2
 _MAX_RAISING = 8  # iterations that may raise, after which that counts as a traced exit
+_MAX_REPLAYED = 10
 _MAX_UNROLLED = 1024
 _MAX_IMPLIED_BOUND = 100_000  # a longer scan would cost too much memory to be a silent default
 _DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
@@ -71,14 +72,36 @@ def finish(site: Site, result: Result, orelse: Callable[[], Result] | None) -> R
     return regions.then(site, result, handlers, [orelse] if orelse else [])
 
 
+class _Replays:
+    """Notices a loop whose iterations each take a decision, as when a helper returns None until it succeeds.
+
+    Replay would never find the end of it. In a `while_loop`, those decisions stay within one iteration.
+    """
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._session = site, session.current() if session.is_active() else None
+        self._decisions = len(self._session.path.decisions) if self._session else 0
+        self._iterations = 0
+        self.must_roll = self._session is not None and self._session.plan.rolled.get(site, False)
+
+    def note_iteration(self) -> None:
+        if self._session is None or len(self._session.path.decisions) == self._decisions:
+            return
+        self._decisions, self._iterations = len(self._session.path.decisions), self._iterations + 1
+        if self._iterations == _MAX_REPLAYED and self._site not in self._session.plan.rolled:
+            self._session.plan.rolled[self._site] = True
+            raise Restart
+
+
 def run(loop: Loop) -> Result:
     current = session.local.session
-    aborts = current.aborts if current else 0
+    aborts, replays = current.aborts if current else 0, _Replays(loop.site)
     for count in itertools.count():
+        replays.note_iteration()
         go = loop.test()
         # An exception on a traced condition may be the only way out.
         may_be_left = loop.is_endless and count == _MAX_RAISING and current is not None and current.aborts > aborts
-        if type(go) is not bool or may_be_left:
+        if type(go) is not bool or may_be_left or replays.must_roll:
             return _traced(loop, go, count)
         if not go:
             return _DONE
@@ -156,6 +179,9 @@ def _traced(loop: Loop, go: Any, count: int, peeled: int = 0, outside: Scope | N
                 )
 
             return once() if go is True else regions.branch(site, go, [lambda: _DONE, once], scope)
+    if plan.rolled.get(site):
+        plan.rolled[site] = False
+        raise Restart
     if go is True and (loop.length is not None or site in plan.keeps_numbers) and not scope.snapshot.consumable:
         return _guarded_iterations(loop, difference)
     if go is True and loop.length is not None:
@@ -252,6 +278,10 @@ class _Rolling:
         self._may_fail = code is not None
         code = jnp.int32(0) if code is None else code
         outputs = self._settle_types(outputs, carried, offset)
+        # Where a collective keeps the devices in step, one device's failure must stop them all.
+        eqns = [eqn for path in exploration.paths for eqn in path.jaxpr.eqns]
+        if found := devices.collectives(eqns, jaxprs.varying_axes(code) - jaxprs.varying_axes(outputs[offset])):
+            code = devices.earliest_failure(code, found.axes)
         go = outputs[offset] & (code == 0)
         # Where the step ended in another way, the carry's columns mean nothing.
         return [go & (outputs[0] == 0) if offset else go, code, *outputs]
@@ -282,10 +312,10 @@ class _Rolling:
         result = regions.conclude(loop.site, self._scope, self._merges, last.outputs, self._difference)
         steps = [o for each in self._merges if each.kind == "step" for o in each.outcomes[2 * (each is self._carry) :]]
         can_break = any(_broke(outcome) is not False for outcome in steps)
-        can_end = not self._starts or any(_flags(outcome)[0] is not True for outcome in steps)
+        carry_can_end = not self._starts or any(_flags(o)[0] is not True for o in self._merges[0].outcomes[2:])
 
         def ended(flags: Any) -> Result:
-            if not can_end:  # `while True` that is left only by `return` or `raise`
+            if not carry_can_end and flags[0] is not False:  # it is left only by `return`, `raise` or another type
                 raise DeadEnd
             return self._how_it_ended(flags[1] if can_break else False)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxstable.flow import liveness
-from jaxstable.flow.expressions import Expressions, call, delayed, parameters, runtime, tuple_of
+from jaxstable.flow.expressions import Expressions, call, delayed, is_negation, parameters, runtime, tuple_of
 from jaxstable.flow.liveness import Live, Liveness
 from jaxstable.flow.session import RUNTIME
 
@@ -298,6 +298,8 @@ class Rewriter:
             node.value = call("as_number", node.value)
         if not isinstance(node.target, ast.Name):
             return [node]
+        if isinstance(node.op, ast.Pow):
+            node.value = call("exponent", ast.Name(node.target.id, ast.Load()), node.value, is_negation(node.value))
         return [ast.Expr(call("check_update", ast.Name(node.target.id, ast.Load()))), node]
 
     def _guarded(self, node: Any, level: str) -> ast.stmt:

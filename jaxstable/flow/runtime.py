@@ -35,8 +35,10 @@ from jaxstable.flow.scalars import (
     as_number,
     check_update,
     concrete,
+    exponent,
     not_,
     opposite,
+    power,
     python_bool,
     subject,
     truth,
@@ -44,10 +46,10 @@ from jaxstable.flow.scalars import (
 from jaxstable.flow.session import Signal, Site
 
 __all__ = [
-    "BREAK", "CONTINUE", "NEXT", "Exit", "and_", "arithmetic", "as_index", "as_number", "assert_", "assign",
-    "branch", "callee", "callee_item", "chain", "check_caught", "check_update", "choose", "compare", "concrete",
-    "context", "converted_form", "exception", "finish", "fold", "for_loop", "format_with", "item", "iterable",
-    "not_", "nothing", "opposite", "or_", "resolve", "sequence", "shown", "subject", "truth", "while_loop",
+    "BREAK", "CONTINUE", "NEXT", "Exit", "and_", "arithmetic", "as_index", "as_number", "assert_", "assign", "branch",
+    "callee", "callee_item", "chain", "check_caught", "check_update", "choose", "compare", "concrete", "context",
+    "converted_form", "exception", "exponent", "finish", "fold", "for_loop", "format_with", "item", "iterable",
+    "not_", "nothing", "opposite", "or_", "power", "resolve", "sequence", "shown", "subject", "truth", "while_loop",
 ]  # fmt: skip
 
 BREAK, CONTINUE = Exit("break"), Exit("continue")

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from jaxstable import compat, origins
 from jaxstable.capture import values
-from jaxstable.flow import loops, paths, session
+from jaxstable.errors import ControlFlowError
+from jaxstable.flow import failures, loops, paths, session
 from jaxstable.flow.session import NeedsValue, Site
 
 
@@ -56,6 +57,30 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if is_python_bool(left) and is_python_bool(right):
         left, right = as_number(left), as_number(right)
     return getattr(operator, name)(left, right)
+
+
+def _may_be_python_int(value: Any) -> bool:
+    if not values.is_tracer(value):
+        return type(value) in (int, bool)
+    return session.current().may_be_python_number(value) and not jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def exponent(base: Any, value: Any, is_negation: bool = False) -> Any:
+    """To Python, an int to a negative power is a float. JAX would make it 0."""
+    is_traced = values.is_tracer(base) or values.is_tracer(value)
+    if not (is_traced and session.is_active() and _may_be_python_int(base) and _may_be_python_int(value)):
+        return value
+    if not values.is_tracer(value):
+        return float(value) if value < 0 else value
+    if is_negation:
+        return _weak(value, float)
+    problem = f"{origins.user_site()}: an int is raised to a traced power that is negative. Make the base a float."
+    failures.abort_if(value < 0, ControlFlowError(problem))
+    return as_number(value)
+
+
+def power(base: Any, value: Any, is_negation: bool = False) -> Any:
+    return base ** exponent(base, value, is_negation)
 
 
 def check_update(value: Any) -> None:

@@ -53,6 +53,7 @@ class Plan:
     keeps_numbers: set[Site] = dataclasses.field(default_factory=set)  # never turn Python numbers into tracers
     keeps_objects: set[Site] = dataclasses.field(default_factory=set)  # never merge two objects into one
     isolated_calls: set[str] = dataclasses.field(default_factory=set)  # join the paths of a call where it returns
+    rolled: dict[Site, bool] = dataclasses.field(default_factory=dict)  # loops not to replay, unless that failed
     replayed: dict[Site, str] = dataclasses.field(default_factory=dict)  # never merge the arms, and why
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstable import origins
+from jaxstable import jaxprs, origins
 from jaxstable.capture import flax_rules, values
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import devices, emit, failures, merge, paths, regions, runtime, session
@@ -20,6 +20,15 @@ from jaxstable.flow.paths import Exit, Exploration, Scope
 from jaxstable.flow.session import Limits, NeedsValue, Plan, Refusal, Restart, Session, Site
 
 _MAX_SITES_TRIED_ALONE = 6
+# Each is still JAX's own error too, for code that catches that.
+_CONVERSION_ERRORS: dict[type, type] = {
+    cls: type("ControlFlowError", (ControlFlowError, cls), {"__module__": "jaxstable"})
+    for cls in (
+        jax.errors.ConcretizationTypeError,
+        jax.errors.TracerArrayConversionError,
+        jax.errors.TracerIntegerConversionError,
+    )
+}
 
 
 @dataclasses.dataclass
@@ -117,7 +126,18 @@ def _note_loops(error: BaseException, number_sites: dict[Site, bool]) -> None:
 
 
 def _for_the_user(error: BaseException) -> BaseException:
-    return ControlFlowError(*error.args).with_traceback(error.__traceback__) if isinstance(error, Refusal) else error
+    if isinstance(error, Refusal):
+        return ControlFlowError(*error.args).with_traceback(error.__traceback__)
+    if type(error) not in _CONVERSION_ERRORS:
+        return error
+    message = (
+        f"{_definition_site(origins.user_site(), error)}: Python needs the value of a traced array here, as float(), "
+        ".item(), math, NumPy and assignment to a list item do. Use jax.numpy on it, and arrays in place of lists.\n"
+        + str(error).partition("\n")[0]
+    )
+    return failures.new_exception(_CONVERSION_ERRORS[type(error)], (message,), vars(error)).with_traceback(
+        error.__traceback__
+    )
 
 
 def _definition_site(fun: Any, error: BaseException) -> Any:
@@ -173,7 +193,7 @@ def _trace_once(
         difference = f"{where}: the arms of this branch cannot be merged: {difference}."
         index, code = _agree_on_result(index, code, difference)
     if code is not None:
-        code = devices.highest(code)
+        code = devices.earliest_failure(code, devices.untyped_axes() | jaxprs.varying_axes(code))
     return Traced(results, index, code, current.failures, difference, current.has_unbounded_loop)
 
 

@@ -76,7 +76,7 @@ class Outcomes(Policy):
 
 
 class Flow(Transform):
-    keeps_integers = True
+    keeps_integers = sees_scalars = True
     mode: str
     limits: Limits
 

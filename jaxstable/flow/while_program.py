@@ -36,7 +36,7 @@ def run_loop(step: Any, first: State, carried: slice, bound: int | None, where: 
         return State(go, code, outputs)
 
     def iterate(consts: Sequence[Any], state: State) -> State:
-        arm = Arm().under(lambda: state.go)
+        arm = Arm().under(lambda: state.go, varies=bool(axes))
         arm.replaced = dict(zip(map(id, step.consts), consts))
         go, code, *outputs = arm.run(step, *state.outputs[carried])
         return settle(State(go, code, outputs))
@@ -61,7 +61,8 @@ def _bounded(advance: Callable[[Sequence[Any], State], State], bound: int) -> Ca
         def body(carry: tuple[Any, State]) -> tuple[Any, State]:
             return carry[0] + 1, advance(consts, carry[1])
 
-        return lax.while_loop(lambda carry: carry[1].go & (carry[0] < bound), body, (np.int32(0), first))[1]
+        count = jaxprs.vary(np.int32(0), jaxprs.varying_axes(first.go))  # under `vmap` it follows the test
+        return lax.while_loop(lambda carry: carry[1].go & (carry[0] < bound), body, (count, first))[1]
 
     def scanned(consts: Sequence[Any], first: State) -> State:
         def body(state: State, _: None) -> tuple[State, None]:
