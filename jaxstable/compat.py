@@ -252,10 +252,6 @@ def trace_stack() -> Iterator[Any]:
         yield trace
 
 
-def is_staging(trace: Any) -> bool:
-    return isinstance(trace, partial_eval.DynamicJaxprTrace)
-
-
 def is_evaluating(trace: Any) -> bool:
     return trace is None or trace is core.eval_trace
 

@@ -269,3 +269,11 @@ def test_sweep_inside_a_linear_solve():
         return stable_jit(lambda b: jax.scipy.sparse.linalg.cg(lambda v: v + damping * v, b)[0])(np.ones(3, np.float32))
 
     assert_settles(solve, lambda damping: np.full(3, 1 / (1 + damping)), [0.1, 0.2, 0.3, 0.4], warm_up=2)
+
+
+def test_an_assert_that_pytest_has_rewritten_still_hits():
+    def checked(x):
+        assert x.ndim == 1
+        return x * 2
+
+    assert_settles(stable_jit(checked), lambda x: x * 2, random_vectors(), untraced="checked")

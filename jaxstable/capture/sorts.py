@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import flax_rules, objects, values
+from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.graph import Kind, Node
 
 _ARRAY_MODULES = tuple(
@@ -97,6 +98,12 @@ def parameter_name(callee: Any, slot: int | str) -> str | None:
     if type(callee) is types.FunctionType and 0 <= slot < callee.__code__.co_argcount:
         return callee.__code__.co_varnames[slot]
     return None
+
+
+def has_pytests_locals(function: Node | None) -> bool:
+    """Whether the only `locals()` in this function are those with which pytest words a failed assert."""
+    names = summarize(function.value.__code__).globals if function else {}
+    return "@pytest_ar" in names and "locals" not in names
 
 
 def is_generated(member: Any) -> bool:

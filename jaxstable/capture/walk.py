@@ -271,7 +271,7 @@ class Walk:
     def _use_trusted(self, node: Node, usage: Usage, owner: Node | None, reached_as: Node) -> None:
         value, escapes = node.value, bool(usage.uses - {Use.WRITTEN})
         cls = type(value)
-        if id(value) in _REFLECTIVE:
+        if id(value) in _REFLECTIVE and not (value is locals and sorts.has_pytests_locals(owner)):
             self._refuse(reached_as, "gives access to variables that the code does not name")
         self.snapshot.evaluates_early |= value is jax.ensure_compile_time_eval or value is jax.core.eval_context
         if cls is abc.ABCMeta and reached_as is not node and Use.WHOLE in usage.uses:  # as by `isinstance`

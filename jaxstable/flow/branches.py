@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstable import jaxprs, origins
 from jaxstable.capture import values
-from jaxstable.flow import devices, failures, loops, regions, session
+from jaxstable.flow import devices, failures, iterables, regions, session
 from jaxstable.flow.paths import NEXT, Choice, Exit, Scope
 from jaxstable.flow.regions import Result, resolve
 from jaxstable.flow.scalars import concrete, is_python_bool, not_, python_bool, truth
@@ -165,7 +165,7 @@ def compare(site: tuple, names: tuple[str, ...], left: Any, *operands: Thunk) ->
 
 
 def as_index(function: Any, value: Any) -> Any:
-    return loops.as_python_int(value) if function is int and values.is_tracer(value) else function(value)
+    return iterables.as_python_int(value) if function is int and values.is_tracer(value) else function(value)
 
 
 def position_in(site: tuple, sequence: Any, index: Any) -> Any:
@@ -175,7 +175,7 @@ def position_in(site: tuple, sequence: Any, index: Any) -> Any:
         return None
     if not jnp.issubdtype(index.dtype, jnp.integer) and not is_python_bool(index):
         return None
-    size, position, here = len(sequence), loops.as_python_int(index), origins.user_site()
+    size, position, here = len(sequence), iterables.as_python_int(index), origins.user_site()
 
     def fail() -> Exit:
         raise IndexError(f"{type(sequence).__name__} index out of range").with_traceback(failures.frame_at(here, None))

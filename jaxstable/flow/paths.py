@@ -87,11 +87,10 @@ class Path:
 
 
 class _Walk(Walk):
-    """Leaves out what linen remembers for its own use, and the `locals()` with which pytest words an assert."""
+    """Leaves out what linen remembers for its own use."""
 
     def demand(self, node: Any, usage: Any, owner: Any = None) -> None:
-        is_pytests = node.value is locals and owner is not None and "@pytest_ar" in owner.value.__code__.co_names
-        if type(node.value) is not TRACE_STATE and not is_pytests and not linen.is_list_of_children(node):
+        if type(node.value) is not TRACE_STATE and not linen.is_list_of_children(node):
             super().demand(node, usage, owner)
 
 

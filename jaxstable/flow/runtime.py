@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxstable.capture import values
-from jaxstable.flow import failures, loops, session
+from jaxstable.flow import failures, iterables, loops, session
 from jaxstable.flow.branches import (
     Thunk,
     and_,
@@ -27,7 +27,8 @@ from jaxstable.flow.branches import (
     sequence,
 )
 from jaxstable.flow.calls import callee, callee_item, converted_form, format_with
-from jaxstable.flow.loops import Indexed, Loop
+from jaxstable.flow.iterables import Indexed
+from jaxstable.flow.loops import Loop
 from jaxstable.flow.paths import NEXT, Exit
 from jaxstable.flow.regions import Result, resolve
 from jaxstable.flow.scalars import (
@@ -89,20 +90,20 @@ def iterable(function: Any, *args: Any) -> Any:
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
         if truth(step == 0):
             raise ValueError("range() arg 3 must not be zero")
-        return loops.traced_range(start, stop, step)
+        return iterables.traced_range(start, stop, step)
     if function is itertools.count and len(args) <= 2 and all(type(arg) is int for arg in args):
         start, step = args[0] if args else 0, args[1] if len(args) > 1 else 1
         return Indexed(None, lambda n: start + n * step)
     if function is enumerate or function is zip or function is reversed:
         sources, extra = (args[:1], args[1:]) if function is enumerate else (args, ())
-        if (combined := loops.combine(function, [loops.indexed(each) for each in sources], *extra)) is not None:
+        if (combined := iterables.combine(function, [iterables.indexed(each) for each in sources], *extra)) is not None:
             return combined
         return _Reiterable(function(*args), sources)
     return function(*args)
 
 
 def for_loop(site: tuple, loop_site: tuple, items: Any, body: Callable, orelse: Thunk | None, guarded: bool) -> Result:
-    source, position = loops.indexed(items), 0
+    source, position = iterables.indexed(items), 0
 
     def test() -> Any:
         return True if source.length is None else truth(position < source.length)  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxstable import compat, origins
 from jaxstable.capture import values
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, loops, paths, session
+from jaxstable.flow import failures, iterables, paths, session
 from jaxstable.flow.session import NeedsValue, Site
 
 
@@ -50,7 +50,7 @@ def is_python_bool(value: Any) -> bool:
 
 def as_number(value: Any) -> Any:
     """Python's bools add and invert as integers; JAX's do not."""
-    return loops.as_python_int(value) if values.is_tracer(value) and is_python_bool(value) else value
+    return iterables.as_python_int(value) if values.is_tracer(value) and is_python_bool(value) else value
 
 
 def arithmetic(name: str, left: Any, right: Any) -> Any:
