@@ -8,6 +8,8 @@ from typing import Any
 LINEN_BOOKKEEPING = ("_id", "_state")
 _NNX_BOOKKEEPING = ("_trace_state", "_pytree__state")
 FLAGS = frozenset({"compact", "nowrap", "method_handler_wrapped", "hijax", "ref", "eager_sharding"})
+LINEN_MODULES = ("flax.linen", "flax.core")
+_LINEN_FLAGS = ("flax_fix_rng_separator", "flax_preserve_adopted_names", "flax_return_frozendict")
 VARIABLE_VALUE = "_raw_value"
 _LINEN_CLASS_BOOKKEEPING = ("parent", "name", "scope", "_state", "_parent_ref", "_compact_name_scope_methods")
 
@@ -82,6 +84,14 @@ def flags() -> dict[str, Any]:
     """The live table behind `flax.config`."""
     configurations = sys.modules.get("flax.configurations")
     return configurations.config._values if configurations else {}
+
+
+def flags_test(constant: Callable[[Any], str], may_use_nnx: bool) -> str:
+    """Source text for "a flag has changed". Linen reads few of them, which are quicker to check one by one."""
+    table = flags()
+    if may_use_nnx or not table.keys() >= set(_LINEN_FLAGS):
+        return f"{constant(table)} != {constant(dict(table))}"
+    return " or ".join(f"{constant(table)}[{constant(name)}] is not {constant(table[name])}" for name in _LINEN_FLAGS)
 
 
 def ambient_test(constant: Callable[[Any], str]) -> str:

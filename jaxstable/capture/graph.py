@@ -110,6 +110,7 @@ class Snapshot:
         self.over_budget = False
         self.must_inline = False  # part of a running linen module
         self.may_use_flax = False
+        self.may_use_nnx = False
         self.may_write = False
         self.tests_identity = False
         self.catches_errors = False

@@ -58,8 +58,8 @@ class GuardWriter(GuardCode):
             self._check("not is_top_level()", "None")
         if snapshot.may_use_flax and "flax_settings" not in snapshot.roots:
             self._check(flax_rules.ambient_test(self.constant), "None")
-        if snapshot.may_use_flax and (flags := flax_rules.flags()):
-            self._check(f"{self.constant(flags)} != {self.constant(dict(flags))}", "None")
+        if snapshot.may_use_flax and flax_rules.flags():
+            self._check(flax_rules.flags_test(self.constant, snapshot.may_use_nnx), "None")
         for cell, held in requirements.witnesses:
             self._check(f"{self.constant(cell)}.cell_contents is not {self.constant(held)}", "None")
         for node in snapshot.nodes:

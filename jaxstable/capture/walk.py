@@ -258,7 +258,9 @@ class Walk:
 
     def _note_package(self, module_name: Any) -> None:
         package = str(module_name).partition(".")[0]
-        self.snapshot.may_use_flax |= package not in _FLAX_FREE and package not in sys.stdlib_module_names
+        if package not in _FLAX_FREE and package not in sys.stdlib_module_names:
+            self.snapshot.may_use_flax = True
+            self.snapshot.may_use_nnx |= not str(module_name).startswith(flax_rules.LINEN_MODULES)
 
     def _library_attribute(self, holder: Node, name: str) -> Node:
         value = objects.read(holder.value, (ATTR, name))
