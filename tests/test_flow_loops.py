@@ -416,3 +416,14 @@ def test_negative_power_of_an_int_is_never_zero():
     assert scale(jnp.float32(1)) == 100
     with pytest.raises(ControlFlowError, match="Make the base a float"):
         scale(jnp.float32(-1))
+
+
+def test_negative_power_of_an_item_or_attribute():
+    def scale(x):
+        k, table, episode, keys = 1 if x > 0 else 3, {"s": 10}, Episode(2), ["s"]
+        table[keys.pop()] **= -k
+        episode.x **= -k
+        return x * table["s"] + episode.x
+
+    for x in (jnp.float32(1), jnp.float32(-1)):
+        assert_close(cond_dispatch(scale)(x), scale(x))

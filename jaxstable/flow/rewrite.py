@@ -10,6 +10,7 @@ A block reports how it ended by returning an `Exit`. Lines and columns stay thos
 """
 
 import ast
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -297,10 +298,29 @@ class Rewriter:
         if isinstance(node.op, ast.Add | ast.Sub):
             node.value = call("as_number", node.value)
         if not isinstance(node.target, ast.Name):
-            return [node]
+            return self._update_through_name(node) if isinstance(node.op, ast.Pow) else [node]
         if isinstance(node.op, ast.Pow):
             node.value = call("exponent", ast.Name(node.target.id, ast.Load()), node.value, is_negation(node.value))
         return [ast.Expr(call("check_update", ast.Name(node.target.id, ast.Load()))), node]
+
+    def _update_through_name(self, node: Any) -> Block:
+        """`a[k] **= v` in the steps that Python takes, so that the old value can be seen and each part runs once."""
+        place, steps = node.target, []
+
+        def held(name: str, value: ast.expr) -> ast.expr:
+            steps.append(ast.Assign([ast.Name(RUNTIME + name, ast.Store())], value))
+            return ast.Name(RUNTIME + name, ast.Load())
+
+        if any(isinstance(each, ast.Slice) for each in ast.walk(getattr(place, "slice", ast.Pass()))):
+            return [node]  # a slice is no Python int
+        place.value = held("holder", place.value)
+        if isinstance(place, ast.Subscript):
+            place.slice = held("key", place.slice)
+        read = copy.copy(place)
+        read.ctx = ast.Load()
+        old = held("old", read)
+        node.target = ast.Name(f"{RUNTIME}old", ast.Store())
+        return [*steps, *self._update(node), ast.Assign([place], old)]
 
     def _guarded(self, node: Any, level: str) -> ast.stmt:
         """These stay as they are around their rewritten blocks, so a branch inside is settled on the spot."""
