@@ -58,9 +58,8 @@ class _Substitute(jaxprs.Interpreter):
         if self.ignore_rules and fingerprint.has_users_rule(eqn):
             return self.run(eqn.params["call_jaxpr"], *operands)
         # Which nested jaxprs are shared depends on JAX's caches, and shows in the module unless they are inlined.
-        if jaxprs.can_enter(eqn) and jax.distributed.is_initialized():
-            return self.enter(eqn, operands)
-        if jaxprs.can_enter(eqn) and any(map(self._changes, jaxprs.subjaxprs(eqn))):
+        must_inline = jax.distributed.is_initialized()
+        if jaxprs.can_enter(eqn) and (must_inline or any(map(self._changes, jaxprs.subjaxprs(eqn)))):
             return self.enter(eqn, operands)
         return compat.bind(eqn, operands)
 

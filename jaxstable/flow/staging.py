@@ -141,7 +141,7 @@ def _for_the_user(error: BaseException) -> BaseException:
 
 
 def _definition_site(fun: Any, error: BaseException) -> Any:
-    sites = [site for site in Failure(error).sites if not origins.is_library_file(site.filename)]
+    sites = [site for site in failures.sites_of(error) if not origins.is_library_file(site.filename)]
     return sites[-1] if sites else fun
 
 
