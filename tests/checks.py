@@ -33,7 +33,8 @@ def python_calls(function_name):
     def on_event(frame, event, _):
         if event == "call" and frame.f_code.co_name == function_name:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
-            calls.extend([frame.f_lineno] * (package not in ("jax", "jaxstable")))
+            if package not in ("jax", "jaxstable"):
+                calls.append(frame.f_lineno)
 
     previous = sys.getprofile()
     sys.setprofile(on_event)

@@ -122,12 +122,18 @@ class Writer:
         )
 
     def leave(self):
-        exits = [lambda: f"return {self.result()}"] * 2 + ["break", "continue"] * 2 * bool(self.loops)
+        exits = [lambda: f"return {self.result()}"] * 2
+        if self.loops:
+            exits += ["break", "continue"] * 2
         return self.pick(*exits, self.pick("raise Stop('stop')", "raise ValueError('bad')"))
 
     def block(self, depth):
         lines = [line for _ in range(self.pick(1, 1, 2)) for line in self.statement(depth)]
-        return lines + [self.leave()] * self.chance(0.25)
+        # Drawn even if unused, so that the seeds in the tests keep their programs.
+        last_line = self.leave()
+        if self.chance(0.25):
+            lines.append(last_line)
+        return lines
 
     def suite(self, head, depth, *first):
         return [f"{head}:", *(f"    {line}" for line in (*first, *self.block(depth - 1)))]
@@ -145,7 +151,9 @@ class Writer:
         return lines + (self.suite("else", depth) if self.chance(0.5) else [])
 
     def match(self, depth):
-        patterns = ["0", self.pick("1 | 2", "3", "_ if x > 0"), *["_"] * self.chance(0.6)]
+        patterns = ["0", self.pick("1 | 2", "3", "_ if x > 0")]
+        if self.chance(0.6):
+            patterns.append("_")
         cases = [line for pattern in patterns for line in self.suite(f"case {pattern}", depth)]
         return [f"match {self.integer()}:", *(f"    {line}" for line in cases)]
 
@@ -159,10 +167,10 @@ class Writer:
         index, before, first = self.name("i"), [], []
         if self.chance(0.4):
             head = self.pick(f"while {index} < 3 and {self.condition()}", f"while {index} < n % 4", "while True")
-            before, first = (
-                [f"{index} = 0"],
-                [f"{index} += 1", *[f"if {index} > n % 3: break"] * (head == "while True")],
-            )
+            before.append(f"{index} = 0")
+            first.append(f"{index} += 1")
+            if head == "while True":
+                first.append(f"if {index} > n % 3: break")
         else:
             head = f"for {index} in " + self.pick(
                 "range(3)", "range(n)", "range(n)", "range(n, 0, -1)", "range(c % 3)", "(1, 2)", "jnp.arange(3)"
