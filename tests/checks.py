@@ -5,8 +5,7 @@ import sys
 
 import jax
 import numpy as np
-
-from jaxstable.jaxprs import subjaxprs
+from jax.extend.core import jaxprs_in_params
 
 
 @contextlib.contextmanager
@@ -68,7 +67,10 @@ def random_vectors(count=4, size=3):
 
 
 def count_primitives(jaxpr, name):
-    return sum(
-        (eqn.primitive.name == name) + sum(count_primitives(inner, name) for inner in subjaxprs(eqn))
-        for eqn in jaxpr.eqns
-    )
+    count = 0
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == name:
+            count += 1
+        for inner in jaxprs_in_params(eqn.params):
+            count += count_primitives(inner, name)
+    return count
