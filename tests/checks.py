@@ -4,6 +4,7 @@ import contextlib
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
@@ -44,9 +45,44 @@ def python_calls(function_name):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert np.shape(got) == np.shape(want)
-        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+    """Both have the same pytree structure, and leaf by leaf the same shape, dtype and value.
+
+    A leaf has the dtype that JAX gives it: unless x64 is on, a Python int or NumPy int64 counts as int32, and a
+    Python float or NumPy float64 as float32. Weak types are not compared. The tolerance applies to floats and
+    complex numbers only. Integers and bools must be equal, and so must leaves that are not arrays or numbers.
+    """
+    actual_leaves, actual_structure = jax.tree.flatten_with_path(actual)
+    expected_leaves, expected_structure = jax.tree.flatten(expected)
+    assert actual_structure == expected_structure, (
+        f"structure of result: got {actual_structure}, expected {expected_structure}"
+    )
+    for (path, got), want in zip(actual_leaves, expected_leaves):
+        assert_leaf_close(got, want, tolerance, f"result{jax.tree_util.keystr(path)}")
+
+
+def assert_leaf_close(got, want, tolerance, name):
+    got_dtype, want_dtype = dtype_in_jax(got), dtype_in_jax(want)
+    if got_dtype is None or want_dtype is None:
+        assert got_dtype is want_dtype and got == want, f"value of {name}: got {got!r}, expected {want!r}"
+        return
+    assert np.shape(got) == np.shape(want), f"shape of {name}: got {np.shape(got)}, expected {np.shape(want)}"
+    assert got_dtype == want_dtype, f"dtype of {name}: got {got_dtype}, expected {want_dtype}"
+    if jnp.issubdtype(got_dtype, jax.dtypes.prng_key):
+        got, want = jax.random.key_data(got), jax.random.key_data(want)
+    got, want = np.asarray(got), np.asarray(want)
+    if jnp.issubdtype(got_dtype, jnp.inexact):
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, err_msg=f"value of {name}")
+    else:
+        np.testing.assert_array_equal(got, want, err_msg=f"value of {name}")
+
+
+def dtype_in_jax(leaf):
+    """None for a leaf that is neither an array nor a plain number."""
+    if isinstance(leaf, jax.Array):
+        return leaf.dtype
+    if isinstance(leaf, np.ndarray | np.generic) or type(leaf) in (bool, int, float, complex):
+        return jax.dtypes.canonicalize_dtype(np.asarray(leaf).dtype)
+    return None
 
 
 def assert_settles(fast, reference, inputs, warm_up=1, untraced=None):

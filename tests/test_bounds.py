@@ -155,7 +155,7 @@ def test_awkward_capture_is_right_and_compiles_once(name):
 
 def test_deeply_nested_argument():
     deep = functools.reduce(lambda inner, _: [inner], range(150), X)
-    assert_close(stable_jit(lambda tree: tree)(deep), X)
+    assert_close(stable_jit(lambda tree: tree)(deep), deep)
     with pytest.raises(ValueError, match="contains itself"):
         stable_jit(lambda tree: 0)(cyclic())
 

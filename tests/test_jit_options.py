@@ -90,13 +90,13 @@ def test_donation_takes_only_what_was_named(options, by_name):
     fast = stable_jit(lambda tag, state, x: (state["a"] * w + x, x + 1, w + 1), **options)
     for _ in range(2):
         state, x = {"a": jnp.ones(4) + 1}, jnp.ones(4)
-        assert_close((fast("tag", state=state, x=x) if by_name else fast("tag", state, x))[0], np.full(4, 3))
+        assert_close((fast("tag", state=state, x=x) if by_name else fast("tag", state, x))[0], np.full(4, 3.0))
         assert (state["a"].is_deleted(), x.is_deleted(), w.is_deleted()) == (True, False, False)
 
 
 def test_array_that_is_both_captured_and_donated():
     w = jnp.ones(4) + 1
-    assert_close(stable_jit(lambda x: x + w, donate_argnums=0)(w), np.full(4, 4))
+    assert_close(stable_jit(lambda x: x + w, donate_argnums=0)(w), np.full(4, 4.0))
 
 
 class Model:

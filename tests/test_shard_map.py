@@ -321,7 +321,7 @@ def test_mesh_and_specs_from_the_context():
         mesh = jax.make_mesh((size,), ("i",), devices=jax.devices()[:size])
         with jax.set_mesh(mesh):
             count = js.stable_shard_map(out_specs=P("i"))(lambda x: x * 0 + x.shape[0])
-            assert_close(count(place(mesh, DATA, "i")), np.full((4, 2), 4 // size))
+            assert_close(count(place(mesh, DATA, "i")), np.full((4, 2), 4 / size))
 
 
 def test_static_arguments_and_pytree_specs(line):
@@ -330,7 +330,7 @@ def test_static_arguments_and_pytree_specs(line):
 
     mapped = js.stable_shard_map(body, line, ({"x": P("i"), "bias": P()}, None, None), {"out": P("i"), "bias": P()})
     result = mapped({"x": place(line, DATA, "i"), "bias": jnp.float32(1)}, "sin", 1)
-    assert_close(result, {"out": np.sin(DATA[:, :1]) + 1, "bias": 1})
+    assert_close(result, {"out": np.sin(DATA[:, :1]) + 1, "bias": 1.0})
 
 
 def test_nnx_state_is_updated_in_place(line):

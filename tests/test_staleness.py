@@ -309,11 +309,11 @@ def test_derivative_rule_reads_its_own_closure_as_it_is_now(kind, convert):
     first, second = {"k": convert(2)}, {"k": convert(2)}
     f, g = stable_jit(with_rule(kind, first)), stable_jit(with_rule(kind, second))
     assert_close(f(X), X.sum())
-    assert_close(jax.grad(f)(X), np.full(3, 2))
+    assert_close(jax.grad(f)(X), np.full(3, 2.0))
     first["k"] = convert(5)
-    assert_close(jax.grad(g)(X), np.full(3, 2))
-    assert_close(jax.grad(f)(X), np.full(3, 5))
-    assert_close(stable_jit(jax.grad(with_rule(kind, first)))(X), np.full(3, 5))
+    assert_close(jax.grad(g)(X), np.full(3, 2.0))
+    assert_close(jax.grad(f)(X), np.full(3, 5.0))
+    assert_close(stable_jit(jax.grad(with_rule(kind, first)))(X), np.full(3, 5.0))
 
 
 @pytest.mark.parametrize("convert", [np.float32, jnp.float32])
