@@ -272,4 +272,4 @@ def test_conversion_to_python_names_the_line():
 
     error = error_of(cond_dispatch(shrink), ONE)
     assert isinstance(error, ControlFlowError) and isinstance(error, jax.errors.ConcretizationTypeError)
-    assert f"test_flow_errors.py:{shrink.__code__.co_firstlineno + 1}: " in str(error)
+    assert f"test_errors.py:{shrink.__code__.co_firstlineno + 1}: " in str(error)
