@@ -3,6 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
+from jaxstable import released_pickles  # noqa: F401
+
 __all__ = [
     "ControlFlowError",
     "RecompileWarning",
@@ -24,12 +26,19 @@ __all__ = [
 _runs_a_script = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
 
 if TYPE_CHECKING or not _runs_a_script:
+    from jaxstable.api.dispatch import cond_dispatch
+    from jaxstable.api.jit import stable_jit
+    from jaxstable.api.lax import (
+        stable_cond,
+        stable_fori_loop,
+        stable_map,
+        stable_scan,
+        stable_switch,
+        stable_while_loop,
+    )
+    from jaxstable.api.shard_map import stable_shard_map
     from jaxstable.diagnostics.watch import assert_no_compiles, watch
-    from jaxstable.dispatch import cond_dispatch
     from jaxstable.errors import ControlFlowError, RecompileWarning
-    from jaxstable.jit import stable_jit
-    from jaxstable.loops import stable_cond, stable_fori_loop, stable_map, stable_scan, stable_switch, stable_while_loop
-    from jaxstable.shard_map import stable_shard_map
 else:
     import importlib
 

@@ -6,14 +6,26 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _OWN = os.path.dirname(__file__) + os.sep
-_JAX = os.path.dirname(importlib.util.find_spec("jax").origin) + os.sep  # type: ignore[union-attr, arg-type, operator, type-var]
-# Known to keep no settings in module globals, beyond those that the guards check by name.
-_STATELESS = frozenset({"jax", "jaxlib", "jaxstable", "flax", "optax", "equinox", "numpy", "scipy", "wrapt"})
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
+# Known to keep no settings in module globals, beyond those that the guards check by name. Library rules add to these.
+_stateless_packages = {"jax", "jaxlib", "jaxstable", "numpy", "scipy", "wrapt"}
+
+
+def _jax_folder() -> str:
+    """Found without importing JAX, which `python -m jaxstable` leaves to the script."""
+    spec = importlib.util.find_spec("jax")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError("jaxstable needs jax, which is not installed.", name="jax")
+    return os.path.dirname(spec.origin) + os.sep
+
+
+_JAX = _jax_folder()
 
 
 @functools.cache
@@ -57,9 +69,31 @@ def is_library_function(function: FunctionType) -> bool:
     return is_library_file(function.__code__.co_filename) and function.__globals__.get("__name__") != "__main__"
 
 
+def module_name_of(value: Any) -> str:
+    """The module that a value is, or in which it or its class was defined."""
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__") or ""
+    if issubclass(type(value), ModuleType):
+        return value.__name__
+    return (value if issubclass(type(value), type) else type(value)).__module__
+
+
+def package_of(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
+def add_stateless_package(package: str) -> None:
+    _stateless_packages.add(package)
+
+
 def is_stateless_package(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return package in _STATELESS or package in sys.stdlib_module_names
+    package = package_of(module_name)
+    return package in _stateless_packages or package in sys.stdlib_module_names
+
+
+def is_local_definition(value: type | FunctionType) -> bool:
+    """Whether a class or function was defined inside a function, and so may be made again and dropped."""
+    return "<locals>" in value.__qualname__
 
 
 def is_library_export(value: Any) -> bool:
@@ -77,24 +111,29 @@ def is_library_export(value: Any) -> bool:
     return found is value or (type(found) in (staticmethod, classmethod) and found.__func__ is value)
 
 
+def is_heap_class(cls: type) -> bool:
+    """False for the classes that are built into Python or an extension, such as `dict`."""
+    return bool(cls.__flags__ & _HEAP_TYPE)
+
+
 def is_library_class(cls: type) -> bool:
-    heap_type = 1 << 9
-    if not cls.__flags__ & heap_type or is_library_export(cls):
+    if not is_heap_class(cls) or is_library_export(cls):
         return True
-    # Libraries also make classes at run time around the user's code (`nn.vmap`). Those are walked.
+    # Libraries also make classes at run time around the user's code. Those are walked.
     return is_extension_class(cls)
 
 
 def is_extension_class(cls: type) -> bool:
     """Whether instances may hold state that Python attributes do not show."""
-    heap_type, immutable_type = 1 << 9, 1 << 8
     if cls.__module__ == "typing":
         return False
     made_in_c = type(vars(cls).get("__new__")) is type(len)
-    return made_in_c or cls.__flags__ & (heap_type | immutable_type) != heap_type
+    return made_in_c or not is_heap_class(cls) or bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
 class Site(NamedTuple):
+    """A line of source, and the function that it is in."""
+
     filename: str
     line: int
     function: str
@@ -113,6 +152,15 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def site_of(frame: FrameType) -> Site:
     return Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def sites_of(error: BaseException) -> list[Site]:
+    """The lines in the traceback of an error that are not our own, outermost first."""
+    return [
+        Site(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_own_file(frame.f_code.co_filename)
+    ]
 
 
 def user_site() -> Site:

@@ -1,55 +1,163 @@
-"""The per-function state of the cache: counters, programs, limits, and the registry that finds it."""
+"""What all wrappers of one function share, and the registry that finds it."""
 
 import collections
+import dataclasses
 import functools
 import logging
-import threading
 import types
 import warnings
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from jaxstable import compat, origins, settings
-from jaxstable.cache import misses
-from jaxstable.cache.entry import Entry
-from jaxstable.cache.programs import Programs
-from jaxstable.capture import objects
+from jaxstable import origins
+from jaxstable.cache import store
+from jaxstable.cache.reasons import Reason
+from jaxstable.cache.table import Row
+from jaxstable.capture import objects, rules
+from jaxstable.capture.layouts import COMPOSITES
+from jaxstable.capture.sources import CONTENTS
+from jaxstable.compat import config
 from jaxstable.errors import RecompileWarning
+from jaxstable.programs.collection import ProgramCollection
+
+if TYPE_CHECKING:
+    from jaxstable.cache.runner import Runner
+    from jaxstable.guards.explanation import Facts
 
 _COMPILES_BEFORE_WARNING = 8
 _CALLS_COMPARED = 16
 _MAX_FUNCTIONS = 8192
-_HEAVY_BYTES, _MAX_HEAVY = 1 << 20, 4
-
-# Guards the bookkeeping only. Nothing is traced, compiled or run while it is held.
-lock = threading.RLock()
+_MAX_LAYERS_SEARCHED = 64
+_logger = logging.getLogger("jaxstable")
 
 
 class CacheInfo(NamedTuple):
+    """How many calls have ended on each rung."""
+
     hits: int
     retraces: int
     compiles: int
 
 
+@dataclasses.dataclass
+class _Counts:
+    """Each of these only grows.
+
+    A guard leaves shardings to JAX, so a call that it has passed, or that found its program, may compile after all.
+    """
+
+    served_by_evicted_rows: int = 0
+    found_programs: int = 0
+    new_programs: int = 0
+    resharded_after_guard: int = 0
+    resharded_after_trace: int = 0
+
+    @property
+    def compiles(self) -> int:
+        return self.new_programs + self.resharded_after_guard + self.resharded_after_trace
+
+
+class FunctionCache:
+    """The programs, counters and latest reason of one function, under whatever options it is wrapped."""
+
+    def __init__(self, code: types.CodeType | None, owner: type | None) -> None:
+        self.name = code.co_name if code else getattr(owner, "__name__", "function")
+        self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
+        self.definition = f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
+        self.runners: dict[Hashable, Runner] = {}
+        self.programs = ProgramCollection()
+        self._reset_records()
+
+    def _reset_records(self) -> None:
+        self.reason: Reason | None = None
+        self._counts = _Counts()
+        self._recent_facts: collections.deque[Facts] = collections.deque(maxlen=_CALLS_COMPARED)
+        self._has_evicted = False
+        self._has_warned = False
+
+    def rows(self) -> list[Row]:
+        return [row for runner in list(self.runners.values()) for row in runner.table.rows]
+
+    def info(self) -> CacheInfo:
+        counts = self._counts
+        served = counts.served_by_evicted_rows + sum(row.served for row in self.rows())
+        return CacheInfo(
+            hits=served - counts.resharded_after_guard,
+            retraces=counts.found_programs - counts.resharded_after_trace,
+            compiles=counts.compiles,
+        )
+
+    def explain(self) -> str:
+        return str(self.reason) if self.reason else f"{self.title} has not been traced yet."
+
+    def note_trace(self, is_new_program: bool, facts: "Facts", obstacle: str | None) -> None:
+        with store.lock:
+            if is_new_program:
+                self._counts.new_programs += 1
+            else:
+                self._counts.found_programs += 1
+            earlier = list(reversed(self._recent_facts))
+            if facts:
+                self._recent_facts.append(facts)
+        self._report(Reason(self.title, is_new_program, facts, earlier, obstacle, self._has_evicted))
+
+    def note_resharding(self, placement: "Facts", before: "Facts", was_traced: bool) -> None:
+        with store.lock:
+            if was_traced:
+                self._counts.resharded_after_trace += 1
+            else:
+                self._counts.resharded_after_guard += 1
+        self._report(Reason(self.title, True, placement, [before]))
+
+    def note_eviction(self, row: Row) -> None:
+        self._counts.served_by_evicted_rows += row.served
+        self._has_evicted = True
+
+    def drop_oldest_program(self) -> None:
+        self.programs.drop_oldest()
+        self._has_evicted = True
+
+    def _report(self, reason: Reason) -> None:
+        with store.lock:
+            self.reason = reason
+            compiles = self._counts.compiles
+            should_warn = compiles >= _COMPILES_BEFORE_WARNING and not self._has_warned
+            self._has_warned |= should_warn
+        if _logger.isEnabledFor(logging.INFO):
+            _logger.info(str(reason))
+        if should_warn:
+            site = origins.user_site()
+            message = f"{self.title} has been compiled {compiles} times. {reason}"
+            warnings.warn_explicit(message, RecompileWarning, site.filename, site.line)
+
+    def clear(self) -> None:
+        with store.lock:
+            store.forget(self)
+            for runner in self.runners.values():
+                runner.reset()
+            self.programs.clear()
+            self._reset_records()
+
+
 def identify(fun: Any) -> tuple[types.CodeType | None, type | None]:
     """The first code object of the user's behind a callable, and the type of its `self`."""
-    pending, owner, fallback = collections.deque([fun]), None, None
-    for _ in range(64):
+    pending = collections.deque([fun])
+    owner = library_code = None
+    for _ in range(_MAX_LAYERS_SEARCHED):
         if not pending:
             break
         fun = pending.popleft()
         cls = type(fun)
         if cls is types.FunctionType:
-            wrapped, is_users = vars(fun).get("__wrapped__"), not origins.is_library_function(fun)
-            if wrapped is not None:
+            if (wrapped := vars(fun).get("__wrapped__")) is not None:
                 pending.appendleft(wrapped)
-            elif is_users:
+            elif not origins.is_library_function(fun):
                 return fun.__code__, owner
             else:
-                fallback = fallback or fun.__code__
-                pending += filter(callable, (objects.read(c, objects.CONTENTS) for c in fun.__closure__ or ()))
+                library_code = library_code or fun.__code__
+                pending += filter(callable, (objects.read(cell, CONTENTS) for cell in fun.__closure__ or ()))
         elif cls is types.MethodType:
             owner = owner or type(fun.__self__)
             pending.appendleft(fun.__func__)
@@ -57,145 +165,53 @@ def identify(fun: Any) -> tuple[types.CodeType | None, type | None]:
             pending += fun
         elif issubclass(cls, functools.partial):
             pending.appendleft(fun.func)
-        elif cls in objects.WRAPPERS:
-            pending.appendleft(objects.read(fun, objects.WRAPPERS[cls].steps[0]))
+        elif cls in COMPOSITES:
+            pending.appendleft(objects.read(fun, COMPOSITES[cls].steps[0]))
         elif issubclass(cls, jax.custom_jvp | jax.custom_vjp):
             pending.appendleft(fun.fun)
+        elif issubclass(cls, type):
+            owner = owner or fun
         elif callable(fun):
-            owner = owner or (fun if issubclass(cls, type) else cls)
-            pending.append(objects.class_attribute(cls, "__call__") if not issubclass(cls, type) else None)
-    return fallback, owner
+            owner = owner or cls
+            pending.append(objects.class_attribute(cls, "__call__"))
+    return library_code, owner
 
 
-class Function:
-    """What all wrappers of one function share."""
-
-    def __init__(self, code: types.CodeType | None, owner: type | None) -> None:
-        self.name = code.co_name if code else getattr(owner, "__name__", "function")
-        self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
-        self.source = f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
-        self.tables: dict[Any, Any] = {}
-        self.programs = Programs()
-        self._reset()
-
-    def _reset(self) -> None:
-        self.settled_hits = self.retraces = self.compiles = 0
-        self.reason: misses.Reason | None = None
-        self.recent_facts: collections.deque[misses.Facts] = collections.deque(maxlen=_CALLS_COMPARED)
-        self.has_evicted = self.has_warned = False
-
-    def entries(self) -> list[Entry]:
-        return [entry for table in list(self.tables.values()) for entry in table.entries]
-
-    def info(self) -> CacheInfo:
-        return CacheInfo(self.settled_hits + sum(entry.hits for entry in self.entries()), self.retraces, self.compiles)
-
-    def explain(self) -> str:
-        return str(self.reason) if self.reason else f"{self.title} has not been traced yet."
-
-    def record(self, compiled: bool, facts: misses.Facts, obstacle: str | None) -> None:
-        with lock:
-            earlier = list(reversed(self.recent_facts))
-            self.recent_facts += [facts] * bool(facts)
-        self.report(misses.Reason(self.title, compiled, facts, earlier, obstacle, self.has_evicted))
-
-    def report(self, reason: misses.Reason) -> None:
-        with lock:
-            self.reason = reason
-            self.compiles += reason.compiled
-            self.retraces += not reason.compiled
-            should_warn = self.compiles >= _COMPILES_BEFORE_WARNING and not self.has_warned
-            self.has_warned |= should_warn
-        if misses.logger.isEnabledFor(logging.INFO):
-            misses.logger.info(str(reason))
-        if should_warn:
-            site = origins.user_site()
-            message = f"{self.title} has been compiled {self.compiles} times. {reason}"
-            warnings.warn_explicit(message, RecompileWarning, site.filename, site.line)
-
-    def clear(self) -> None:
-        with lock:
-            for entry in self.entries():
-                _ranking.pop(entry, None)
-            for table in self.tables.values():
-                table.reset()
-            self.programs.clear()
-            _with_programs.pop(self, None)
-            self._reset()
+_functions: collections.OrderedDict[Hashable, FunctionCache] = collections.OrderedDict()
+# The lookup tables of the wrappers, which are emptied when a function is forgotten.
+shortcuts: list[dict] = []
 
 
-_functions: collections.OrderedDict[Hashable, Function] = collections.OrderedDict()
-# Least recently used first. A hit only counts; the order catches up when something must go.
-_ranking: collections.OrderedDict[Entry, Any] = collections.OrderedDict()
-_with_programs: collections.OrderedDict[Function, int] = collections.OrderedDict()
-shortcuts: list[dict] = []  # lookup tables of the wrappers, emptied when a function is forgotten
+@functools.lru_cache(1024)
+def _is_notebook_cell(filename: str) -> bool:
+    return filename.startswith("<") or any(library.is_cell_file(filename) for library in rules.libraries)
 
 
-def function_of(fun: Any) -> Function:
+def function_of(fun: object) -> FunctionCache:
     code, owner = identify(fun)
-    # Equal code counts as the same, so that a notebook cell can be run again under a new file name.
-    in_notebook = code is not None and (code.co_filename.startswith("<") or "ipykernel" in code.co_filename)
-    key = (code, code and not in_notebook and code.co_filename, owner and (owner.__module__, owner.__qualname__))
+    # In a notebook equal code counts as the same, so that a cell can be run again under a new file name.
+    filename = None if code is None or _is_notebook_cell(code.co_filename) else code.co_filename
+    key = code, filename, owner and (owner.__module__, owner.__qualname__)
     function = _functions.get(key)
     if function is None:
-        with lock:
-            function = _functions.setdefault(key, Function(code, owner))
+        with store.lock:
+            function = _functions.setdefault(key, FunctionCache(code, owner))
             if len(_functions) > _MAX_FUNCTIONS:
-                _functions.popitem(last=False)[1].clear()
+                _, oldest = _functions.popitem(last=False)
+                oldest.clear()
                 for shortcut in shortcuts:
                     shortcut.clear()
     return function
 
 
-def _evict_one(candidates: list[Entry]) -> None:
-    for entry in candidates:
-        if entry.hits == entry.hits_when_ranked and entry is not candidates[-1]:
-            break
-        entry.hits_when_ranked = entry.hits
-        _ranking.move_to_end(entry)
-    else:
-        entry = candidates[0]
-    table = _ranking.pop(entry)
-    table.remove(entry)
-    table.function.settled_hits += entry.hits
-    table.function.has_evicted = True
+class _AllFunctions:
+    """What `jax.clear_caches()` sees of us."""
 
-
-def admit_entry(table: Any, entry: Entry) -> None:
-    with lock:
-        table.add(entry)
-        _ranking[entry] = table
-        function = table.function
-        if entry.stored_bytes > _HEAVY_BYTES:  # each holds copies of large NumPy arrays
-            heavy = [each for each in function.entries() if each.stored_bytes > _HEAVY_BYTES]
-            if len(heavy) > _MAX_HEAVY:
-                _evict_one(heavy)
-        while len(function.entries()) > settings.max_per_function():
-            _evict_one([each for each, owner in _ranking.items() if owner.function is function])
-        while len(_ranking) > settings.max_total():
-            _evict_one(list(_ranking))
-
-
-def note_programs(function: Function) -> None:
-    """Bring the number of programs over all functions within the limit."""
-    with lock:
-        _with_programs[function] = len(function.programs)
-        _with_programs.move_to_end(function)
-        for _ in range(sum(_with_programs.values()) - settings.max_total()):
-            oldest = next(each for each, count in _with_programs.items() if count)
-            oldest.programs.drop_oldest()
-            _with_programs[oldest] -= 1
-            oldest.has_evicted = True
-        for emptied in [each for each, count in _with_programs.items() if not count]:
-            del _with_programs[emptied]
-
-
-class _Everything:
     def cache_clear(self) -> None:
-        with lock:
-            for function in {*_functions.values(), *_with_programs, *(t.function for t in _ranking.values())}:
+        with store.lock:
+            for function in {*_functions.values(), *store.functions_in_use()}:
                 function.clear()
 
 
-_everything = _Everything()
-compat.register_cache(_everything, "jaxstable")
+_all_functions = _AllFunctions()  # JAX holds it only weakly
+config.register_cache(_all_functions, "jaxstable")

@@ -1,1 +1,1 @@
-"""What a callable can read: finding it, guarding it, and rebuilding it around tracers."""
+"""What a callable can read and change: finding it, watching it, and building it again around other values."""

@@ -6,71 +6,32 @@ precision but not safety.
 """
 
 import dis
-import enum
 import inspect
 import sys
 import weakref
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
-from jaxstable.capture.objects import ATTR, ITEM, Step
+from jaxstable.capture.sources import ATTR, ITEM, Step
+from jaxstable.capture.usage import WHOLE, DottedName, Usage, Use
 
-
-class Use(enum.Enum):
-    WHOLE = enum.auto()  # anything may be done with it
-    CALLED = enum.auto()
-    OPERAND = enum.auto()  # of arithmetic or of an ordering
-    WRITTEN = enum.auto()  # assigned, or counted up, without the old value going anywhere
-
-    __hash__ = object.__hash__  # Enum's own is written in Python
-
-
-class Name(NamedTuple):
-    """A global or free variable, and the attributes after it."""
-
-    is_global: bool
-    parts: tuple[str, ...]
-
-
-class Usage:
-    """Everything that code does with one value."""
-
-    __slots__ = ("aliases", "in_place", "name", "parts", "passed_to", "uses")
-
-    def __init__(self, *uses: Use, name: Name | None = None) -> None:
-        self.uses = set(uses)
-        self.name = name
-        self.in_place = False  # on the left of `+=` or the like
-        self.parts: dict[Step, Usage] = {}
-        self.aliases: list[Usage] = []  # local variables that it is assigned to
-        self.passed_to: list[tuple[Name, int | str]] = []  # callee, and position or keyword
-
-    def part(self, step: Step) -> "Usage":
-        if step not in self.parts:
-            name = self.name
-            name = Name(name.is_global, (*name.parts, step[1])) if name and step[0] == ATTR else None
-            self.parts[step] = Usage(name=name)
-        return self.parts[step]
-
-    @property
-    def is_read(self) -> bool:
-        return bool(self.parts or self.aliases or self.passed_to or self.uses - {Use.WRITTEN})
-
-
-WHOLE, CALLED = Usage(Use.WHOLE), Usage(Use.CALLED)
-
-_MUTATORS = frozenset(
-    "append appendleft extend insert pop popleft popitem remove clear update setdefault add discard sort "  # noqa: SIM905
-    "reverse fill setattr delattr __setattr__ __setitem__ put rotate move_to_end subtract heappush heappop "
-    "shuffle copyto putmask fill_diagonal".split()
-)
+_MUTATORS = frozenset({
+    "append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "update", "setdefault",
+    "add", "discard", "sort", "reverse", "fill", "setattr", "delattr", "__setattr__", "__setitem__", "put", "rotate",
+    "move_to_end", "subtract", "heappush", "heappop", "shuffle", "copyto", "putmask", "fill_diagonal",
+})  # fmt: skip
+_VARS = DottedName(True, ("vars",))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
+    """Every name and string in the code, and in the code inside it."""
     yield from code.co_names
     for constant in code.co_consts:
-        yield from _names_in(constant) if type(constant) is CodeType else [constant] * (type(constant) is str)
+        if type(constant) is CodeType:
+            yield from _names_in(constant)
+        elif type(constant) is str:
+            yield constant
 
 
 class Summary:
@@ -78,10 +39,11 @@ class Summary:
 
     def __init__(self, code: CodeType) -> None:
         self.globals: dict[str, Usage] = {}
-        self.variables = {name: Usage(name=Name(False, (name,))) for name in code.co_freevars}
+        self.variables = {name: Usage(name=DottedName(False, (name,))) for name in code.co_freevars}
         self.imports: set[str] = set()
         self.dunders = {name for name in _names_in(code) if name.startswith("__")}
-        self.tests_identity = False
+        self.tests_identity = False  # of two objects, with `is` or `id`
+        self.tests_types = False  # with `is True`, `is False` or a `match`
         self.catches_errors = False
         self.reads_frame = False
         self.may_write = False
@@ -89,14 +51,15 @@ class Summary:
         self.keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
         _Simulation(code, self, self.variables).run()
 
-    def parameter(self, slot: int | str) -> Usage:
-        if isinstance(slot, int):
-            return self.variables[self.positional[slot]] if slot < len(self.positional) else WHOLE
-        return self.variables[slot] if slot in self.keywords else WHOLE
+    def parameter(self, key: int | str) -> Usage:
+        """The usage of the argument at this position or keyword."""
+        if isinstance(key, int):
+            return self.variables[self.positional[key]] if key < len(self.positional) else WHOLE
+        return self.variables[key] if key in self.keywords else WHOLE
 
     def global_usage(self, name: str) -> Usage:
         if name not in self.globals:
-            self.globals[name] = Usage(name=Name(True, (name,)))
+            self.globals[name] = Usage(name=DottedName(True, (name,)))
         return self.globals[name]
 
 
@@ -111,7 +74,9 @@ def summarize(code: CodeType) -> Summary:
 
 
 class _Constant(NamedTuple):
-    value: Any
+    """A value that is written in the code."""
+
+    value: object
 
 
 class _Increment(NamedTuple):
@@ -121,7 +86,13 @@ class _Increment(NamedTuple):
     in_place: bool
 
 
-_NULL = object()
+class _Null:
+    """What Python pushes beside a function that is about to be called."""
+
+
+# What the simulation knows of one entry of the stack. None stands for a value that it does not follow.
+_StackEntry = Usage | _Constant | _Increment | _Null | None
+_NULL = _Null()
 _IGNORED = frozenset({"NOP", "RESUME", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN"})
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**", "@", "&", "|", "^"})
 # How many values these consume. Each pushes one, and leaves the rest of the stack alone.
@@ -130,10 +101,12 @@ _LOAD_PAIRS = ("LOAD_FAST_LOAD_FAST", "LOAD_FAST_BORROW_LOAD_FAST_BORROW")
 
 
 class _Simulation:
+    """Runs through one code object, and records in `summary` what it does with each variable."""
+
     def __init__(self, code: CodeType, summary: Summary, variables: dict[str, Usage]) -> None:
         self.code, self.summary, self.variables = code, summary, variables
         self.cells = {*code.co_cellvars, *code.co_freevars}
-        self.stack: list[Any] = []
+        self.stack: list[_StackEntry] = []
         self.keyword_names: tuple[str, ...] = ()
         for name in (*code.co_varnames, *code.co_cellvars):
             variables.setdefault(name, Usage())
@@ -154,10 +127,10 @@ class _Simulation:
             shared = {name: self.variables.setdefault(name, Usage()) for name in inner.co_freevars}
             _Simulation(inner, self.summary, shared).run()
 
-    def pop(self) -> Any:
+    def pop(self) -> _StackEntry:
         return self.stack.pop() if self.stack else None
 
-    def use(self, value: Any, use: Use = Use.WHOLE) -> None:
+    def use(self, value: _StackEntry, use: Use = Use.WHOLE) -> None:
         if isinstance(value, _Increment):
             value.of.uses.add(Use.WHOLE if value.in_place else Use.OPERAND)
         elif isinstance(value, Usage):
@@ -172,7 +145,7 @@ class _Simulation:
         while self.stack:
             self.use(self.stack.pop())
 
-    def part(self, owner: Any, step: Step | None) -> Usage | None:
+    def part(self, owner: _StackEntry, step: Step | None) -> Usage | None:
         if isinstance(owner, Usage) and step is not None:
             return owner.part(step)
         self.use(owner)
@@ -181,8 +154,9 @@ class _Simulation:
     def item(self) -> Usage | None:
         key, owner = self.pop(), self.pop()
         self.use(key)
-        is_plain = isinstance(key, _Constant) and type(key.value) in (int, str)
-        return self.part(owner, (ITEM, key.value) if is_plain else None)
+        if isinstance(key, _Constant) and type(key.value) in (int, str):
+            return self.part(owner, Step(ITEM, key.value))
+        return self.part(owner, None)
 
     def store(self, target: Usage | None) -> None:
         value = self.pop()
@@ -209,6 +183,21 @@ class _Simulation:
         else:
             self.assign_local(name)
 
+    def load_global(self, name: str, will_be_called: bool) -> None:
+        usage = self.summary.global_usage(name)
+        if not will_be_called:
+            self.stack.append(usage)
+        elif sys.version_info >= (3, 13):
+            self.stack += [usage, _NULL]
+        else:  # the NULL lies below, and attributes may still be read before the call
+            self.stack += [_NULL, usage]
+
+    def compare_identity(self) -> None:
+        constants = [side.value for side in self.stack[-2:] if isinstance(side, _Constant)]
+        self.summary.tests_identity |= not constants
+        self.summary.tests_types |= any(constant is not None for constant in constants)
+        self.consume(2)
+
     def step(self, op: str, instruction: dis.Instruction) -> None:
         stack, value, arg = self.stack, instruction.argval, instruction.arg or 0
         if op in _IGNORED:
@@ -220,9 +209,12 @@ class _Simulation:
             self.load_fast(value)
         elif op == "STORE_FAST":
             self.store_fast(value)
-        elif op in ("STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST"):
+        elif op == "STORE_FAST_LOAD_FAST":
             self.store_fast(value[0])
-            (self.load_fast if "LOAD" in op else self.store_fast)(value[1])
+            self.load_fast(value[1])
+        elif op == "STORE_FAST_STORE_FAST":
+            self.store_fast(value[0])
+            self.store_fast(value[1])
         elif op == "LOAD_DEREF":
             stack.append(self.variables[value])
         elif op == "STORE_DEREF" and value in self.code.co_cellvars:
@@ -230,18 +222,17 @@ class _Simulation:
         elif op == "STORE_DEREF":
             self.store(self.variables[value])
         elif op == "LOAD_GLOBAL":
-            # Before Python 3.13 the NULL lies below, and attributes may still be read before the call.
-            loaded = [self.summary.global_usage(value), *[_NULL] * (arg & 1)]
-            stack += loaded if sys.version_info >= (3, 13) else reversed(loaded)
+            self.load_global(value, will_be_called=bool(arg & 1))
         elif op == "STORE_GLOBAL":
             self.store(self.summary.global_usage(value))
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(_Constant(value))
         elif op in ("LOAD_ATTR", "LOAD_METHOD"):
-            is_method = op == "LOAD_METHOD" or (sys.version_info >= (3, 12) and arg & 1)
-            stack += [self.part(self.pop(), (ATTR, value)), *[_NULL] * is_method]
+            stack.append(self.part(self.pop(), Step(ATTR, value)))
+            if op == "LOAD_METHOD" or (sys.version_info >= (3, 12) and arg & 1):
+                stack.append(_NULL)
         elif op == "STORE_ATTR":
-            self.store(self.part(self.pop(), (ATTR, value)))
+            self.store(self.part(self.pop(), Step(ATTR, value)))
         elif op == "BINARY_SUBSCR" or (op == "BINARY_OP" and instruction.argrepr == "[]"):
             stack.append(self.item())
         elif op == "STORE_SUBSCR":
@@ -254,16 +245,16 @@ class _Simulation:
             self.use(self.pop(), use)
             stack.append(None)
         elif op == "IS_OP":
-            self.summary.tests_identity |= not any(isinstance(side, _Constant) for side in stack[-2:])
-            self.consume(2)
+            self.compare_identity()
         elif op == "PUSH_NULL":
             stack.append(_NULL)
         elif op == "KW_NAMES":
             self.keyword_names = self.code.co_consts[arg]
         elif op == "CALL":
             self.call(arg)
-        elif op == "CALL_KW" and stack and isinstance(stack[-1], _Constant):
-            self.keyword_names = stack.pop().value
+        elif op == "CALL_KW" and stack and isinstance(names := stack[-1], _Constant):
+            stack.pop()
+            self.keyword_names = cast(tuple, names.value)
             self.call(arg)
         elif op == "COPY" and arg <= len(stack):
             stack.append(stack[-arg])
@@ -293,18 +284,20 @@ class _Simulation:
         keywords, self.keyword_names = self.keyword_names, ()
         args = [self.pop() for _ in range(count)][::-1]
         first, second = self.pop(), self.pop()
-        callee = second if first is _NULL else first if second is _NULL else None
-        if callee is None:
+        callee = None
+        if first is _NULL or second is _NULL:
+            callee = second if first is _NULL else first
+        else:
             self.use(first)
             self.use(second)
         self.use(callee, Use.CALLED)
         name = callee.name if isinstance(callee, Usage) else None
-        self.summary.reads_frame |= name == (True, ("vars",)) and not count
+        self.summary.reads_frame |= name == _VARS and not count
         self.summary.may_write |= "out" in keywords
-        slots: list[int | str] = [*range(count - len(keywords)), *keywords]
-        for slot, value in zip(slots, args):
+        keys: list[int | str] = [*range(count - len(keywords)), *keywords]
+        for key, value in zip(keys, args):
             if name and isinstance(value, Usage):
-                value.passed_to.append((name, slot))
+                value.passed_to.append((name, key))
             else:
                 self.use(value)
         self.stack.append(None)
@@ -314,6 +307,7 @@ class _Simulation:
         level = getattr(self.stack[-2], "value", 0) if op == "IMPORT_NAME" and len(self.stack) > 1 else 0
         self.escape_all()
         self.summary.may_write |= op.startswith(("STORE", "DELETE")) and not op.endswith(("FAST", "NAME"))
+        self.summary.tests_types |= op.startswith("MATCH_")
         if op == "IMPORT_NAME":
             self.summary.imports.add("." * level + name)
         elif op in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):

@@ -1,290 +1,209 @@
-"""Taking Python objects apart one level, and putting them together again, without running their code."""
+"""Reading and writing the parts of Python objects, one level deep, without running their code."""
 
-import abc
 import collections
-import functools
+import enum
 import types
-import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
-import jax
+import numpy as np
 
-from jaxstable import compat, origins
-from jaxstable.capture import flax_rules
+from jaxstable import origins
+from jaxstable.capture import rules, values
+from jaxstable.capture.layouts import COMPOSITES, Layout, known_layout, layout_of
+from jaxstable.capture.sources import (
+    ALL_ITEMS,
+    ATTR,
+    CLOSURE,
+    CONTENTS,
+    DEFAULTS,
+    ITEM,
+    KEYWORD_DEFAULTS,
+    READ,
+    SLOT,
+    Step,
+)
 from jaxstable.capture.values import MISSING
 
-# A step leads from an object to one of its parts.
-Step = tuple[str, Any]
-ATTR = "attr"  # getattr(parent, key); in `contents`, an entry of the instance's __dict__
-SLOT = "slot"  # a name in __slots__
-ITEM = "item"  # parent[key], or the position in a set
-CLOSURE = "closure"  # parent.__closure__[key]
-READ = "read"  # key(parent)
-CONTENTS: Step = (SLOT, "cell_contents")
-Parts = dict[Step, Any]
+Contents: TypeAlias = dict[Step, Any]
+_MAXLEN = Step(SLOT, "maxlen")
 
-_MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
-_SEQUENCES = (list, tuple, collections.deque, set, frozenset)
-_BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, functools.partial, object)
+# What can be done with an object
 
 
-class Layout(NamedTuple):
-    """Where instances of a class keep their state."""
-
-    base: Any  # the built-in class that it extends
-    slots: dict[str, Any]
-    has_dict: bool
-
-    @property
-    def is_mapping(self) -> bool:
-        return self.base in _MAPPINGS
-
-    @property
-    def is_sequence(self) -> bool:
-        return self.base in _SEQUENCES
+def can_take_apart(value: object) -> bool:
+    cls = type(value)
+    return cls in (types.CellType, types.FunctionType) or cls in COMPOSITES or layout_of(cls) is not None
 
 
-class Wrapper(NamedTuple):
-    """An immutable callable or descriptor that is made from a few other objects."""
-
-    steps: tuple[Step, ...]
-    make: Callable[..., Any] | None = None  # from the original and new parts; None if it cannot be copied
-
-
-def _proxied(proxy: Any) -> Any:
-    return dict(proxy)
+def can_copy(value: object) -> bool:
+    cls = type(value)
+    if cls in COMPOSITES:
+        return COMPOSITES[cls].remake is not None
+    return can_take_apart(value) and not hasattr(cls, "__del__")
 
 
-def _referent(reference: Any) -> Any:
-    return reference()
+def is_ordinary(value: object) -> bool:
+    """Whether a copy can serve for it: it is no array, class, module or other thing that is known by its identity."""
+    return not (
+        issubclass(type(value), type | types.ModuleType | enum.Enum)
+        or values.is_array(value)
+        or values.is_inert(value)
+        or not can_copy(value)
+        or (callable(value) and origins.is_library_export(value))
+    )
 
 
-WRAPPERS: dict[type, Wrapper] = {
-    types.MethodType: Wrapper(((ATTR, "__func__"), (ATTR, "__self__")), lambda _, *p: types.MethodType(*p)),
-    compat.JitFunction: Wrapper(((READ, compat.jit_target),), compat.jit_like),
-    property: Wrapper(((ATTR, "fget"), (ATTR, "fset"))),
-    staticmethod: Wrapper(((ATTR, "__func__"),)),
-    classmethod: Wrapper(((ATTR, "__func__"),)),
-    types.BuiltinMethodType: Wrapper(((ATTR, "__name__"), (ATTR, "__self__"))),
-    types.MethodWrapperType: Wrapper(((ATTR, "__name__"), (ATTR, "__self__"))),
-    types.MappingProxyType: Wrapper(((READ, _proxied),)),
-    jax.tree_util.PyTreeDef: Wrapper(((READ, compat.tree_nodes),)),
-    weakref.ReferenceType: Wrapper(((READ, _referent),)),
-}
-# What else tells two wrappers of one type apart, as a value that is safe to compare with `==`.
-OPTIONS: dict[type, Callable[[Any], Any]] = {compat.JitFunction: compat.jit_options}
-PARTIAL_STEPS: tuple[Step, ...] = ((SLOT, "func"), (SLOT, "args"), (SLOT, "keywords"))
-DEFAULTS: Step = (ATTR, "__defaults__")
-KEYWORD_DEFAULTS: Step = (ATTR, "__kwdefaults__")
-
-_layouts: weakref.WeakKeyDictionary[type, Layout | None] = weakref.WeakKeyDictionary()
+def is_mutable(value: object) -> bool:
+    """Whether `overwrite` applies to it. Such objects can be made empty and filled in later."""
+    cls = type(value)
+    if cls is types.CellType:
+        return True
+    layout = layout_of(cls)
+    return layout is not None and layout.is_mutable
 
 
-def layout_of(cls: type) -> Layout | None:
-    """None for a class whose instances keep state in C."""
-    try:
-        return _layouts[cls]
-    except KeyError:
-        layout = _find_layout(cls)
-        # Slot descriptors refer to their class, and would keep a short-lived one alive.
-        if layout is None or not layout.slots or "<locals>" not in cls.__qualname__:
-            _layouts[cls] = layout
-        return layout
-    except TypeError:  # its metaclass does not hash
-        return _find_layout(cls)
+# Reading
 
 
-def _find_layout(cls: type) -> Layout | None:
-    if any(origins.is_extension_class(base) and base not in _BASES for base in cls.__mro__):
-        return None
-    slots: dict[str, Any] = {
-        name: member
-        for base in cls.__mro__
-        for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType and not name.startswith("__")
-    }
-    base = next(base for base in _BASES if issubclass(cls, base))
-    if base is collections.deque:
-        slots["maxlen"] = collections.deque.maxlen
-    return Layout(base, slots, cls.__dictoffset__ != 0)
-
-
-def instance_dict(value: Any) -> dict[str, Any]:
+def instance_dict(value: object) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__")
-
-
-def attribute_count(value: Any) -> int:
-    return len(value.__dict__)
-
-
-def virtual_subclass_count(cls: type) -> int:
-    """How many classes have been passed to `cls.register`."""
-    return len(abc._get_dump(cls)[0])  # type: ignore[attr-defined]
 
 
 def class_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
 
+def overrides(cls: type, special_method: str) -> bool:
+    """Whether the class has this method written in Python."""
+    return type(class_attribute(cls, special_method)) is types.FunctionType
+
+
 def read(parent: Any, step: Step) -> Any:
-    kind, key = step
-    if kind == READ:
+    """One part, as the user's code would find it, or MISSING."""
+    how, key = step
+    if how == READ:
         return key(parent)
-    if kind == CLOSURE:
+    if how == CLOSURE:
         return parent.__closure__[key]
     try:
-        return parent[key] if kind == ITEM else getattr(parent, key)
-    except (LookupError, AttributeError, ValueError):
+        return parent[key] if how == ITEM else getattr(parent, key)
+    except (LookupError, AttributeError, ValueError):  # an empty cell raises ValueError
         return MISSING
 
 
-def can_take_apart(value: Any) -> bool:
-    cls = type(value)
-    return cls in (types.CellType, types.FunctionType) or cls in WRAPPERS or layout_of(cls) is not None
+def read_stored(parent: Any, step: Step) -> Any:
+    """One part as it is stored, without running a descriptor or `__missing__`."""
+    if isinstance(parent, type | types.ModuleType) or step.how == ATTR:
+        return vars(parent).get(step.key, MISSING)
+    if step.how == ITEM and issubclass(type(parent), dict):
+        return dict.get(parent, step.key, MISSING)
+    return read(parent, step)
 
 
-def can_copy(value: Any) -> bool:
-    cls = type(value)
-    if cls in WRAPPERS:
-        return WRAPPERS[cls].make is not None
-    return can_take_apart(value) and not hasattr(cls, "__del__")
-
-
-def is_mutable(value: Any) -> bool:
-    """Whether `overwrite` applies to it. Such objects can be made empty and filled in later."""
-    cls = type(value)
-    if cls is types.CellType:
-        return True
-    layout = layout_of(cls)
-    return layout is not None and layout.base not in (tuple, frozenset, functools.partial)
-
-
-def contents(value: Any) -> Parts:
+def contents(value: object) -> Contents:
     """The parts of an object that `can_take_apart`, in order."""
-    cls = type(value)
-    if cls is types.CellType:
+    if type(value) is types.CellType:
         held = read(value, CONTENTS)
         return {} if held is MISSING else {CONTENTS: held}
-    if cls is types.FunctionType:
-        cells = {(CLOSURE, n): cell for n, cell in enumerate(value.__closure__ or ())}
+    if type(value) is types.FunctionType:
+        cells: Contents = {Step(CLOSURE, n): cell for n, cell in enumerate(value.__closure__ or ())}
         return {**cells, DEFAULTS: value.__defaults__, KEYWORD_DEFAULTS: value.__kwdefaults__}
-    if cls in WRAPPERS:
-        return {step: read(value, step) for step in WRAPPERS[cls].steps}
-    layout = layout_of(cls)
-    assert layout is not None
-    parts: Parts = {}
+    if type(value) in COMPOSITES:
+        return {step: read(value, step) for step in COMPOSITES[type(value)].steps}
+    return _instance_contents(value, known_layout(type(value)))
+
+
+def _instance_contents(value: object, layout: Layout) -> Contents:
+    # Each container is listed at once, as another thread may be changing it.
+    found: Contents = {}
     if layout.is_mapping:
-        parts.update(((ITEM, key), item) for key, item in list(layout.base.items(value)))
+        found = {Step(ITEM, key): item for key, item in list(layout.base.items(value))}
     elif layout.is_sequence:
-        parts.update(((ITEM, n), item) for n, item in enumerate(list(layout.base.__iter__(value))))
+        found = {Step(ITEM, n): item for n, item in enumerate(list(layout.base.__iter__(value)))}
+    hidden = rules.for_value(value).hidden_attributes
     for name, member in layout.slots.items():
         try:
-            parts[SLOT, name] = member.__get__(value)
-        except AttributeError:
+            if name not in hidden:
+                found[Step(SLOT, name)] = member.__get__(value)
+        except AttributeError:  # the slot is empty
             continue
     if layout.has_dict:
-        parts.update(((ATTR, name), item) for name, item in list(instance_dict(value).items()))
-    if flax_rules.is_nnx_node(value):
-        return {step: item for step, item in parts.items() if not flax_rules.is_nnx_bookkeeping(step[1])}
-    return parts
+        for name, item in list(instance_dict(value).items()):
+            if name not in hidden:
+                found[Step(ATTR, name)] = item
+    return found
 
 
-def empty_like(cls: Any) -> Any:
-    if cls is types.CellType:
-        return types.CellType()
-    layout = layout_of(cls)
-    assert layout is not None
-    value = layout.base.__new__(cls)
-    if flax_rules.is_nnx_node(value):
-        flax_rules.adopt(value)
-    return value
+def read_parts(target: object, steps: tuple[Step, ...] | None) -> Contents:
+    """The parts at these steps that exist, or with None all of them. A NumPy array gives a copy of its buffer."""
+    if type(target) is np.ndarray:
+        return {ALL_ITEMS: target.copy()}
+    if steps is None:
+        return contents(target)
+    found = {step: read_stored(target, step) for step in steps}
+    return {step: part for step, part in found.items() if part is not MISSING}
 
 
-def write(target: Any, step: Step, value: Any) -> None:
-    """Set one attribute or item, or delete it if the value is MISSING."""
-    kind, key = step
-    if type(target) is types.CellType:
+# Writing
+
+
+def write(target: Any, step: Step, value: object) -> None:
+    """Set one part, or delete it if the value is MISSING."""
+    how, key = step
+    if isinstance(target, type):
         if value is MISSING:
-            del target.cell_contents
+            delattr(target, key)
         else:
-            target.cell_contents = value
-    elif kind == SLOT:
+            setattr(target, key, value)
+    elif how == SLOT:
         if value is MISSING:
             object.__delattr__(target, key)
         else:
             object.__setattr__(target, key, value)
     else:
-        holder = instance_dict(target) if kind == ATTR else target
+        holder = instance_dict(target) if how == ATTR or type(target) is types.ModuleType else target
         if value is MISSING:
             del holder[key]
         else:
             holder[key] = value
 
 
-def overwrite(target: Any, parts: Mapping[Step, Any]) -> None:
+def write_parts(target: object, steps: tuple[Step, ...] | None, parts: Mapping[Step, object]) -> None:
+    """The inverse of `read_parts`."""
+    if type(target) is np.ndarray:
+        target[...] = parts[ALL_ITEMS]
+    elif steps is None:
+        overwrite(target, parts)
+    else:
+        for step in steps:
+            value = parts.get(step, MISSING)
+            if read_stored(target, step) is not value:
+                write(target, step, value)
+
+
+def overwrite(target: object, parts: Mapping[Step, object]) -> None:
     """Make `parts` the whole contents of a mutable object."""
     layout, before = layout_of(type(target)), contents(target)
     if layout is not None and (layout.is_mapping or layout.is_sequence):
-        base = layout.base
-        items = {key: item for (kind, key), item in parts.items() if kind == ITEM}
-        if base is collections.deque and parts.get((SLOT, "maxlen")) != target.maxlen:
-            base.__init__(target, (), parts[SLOT, "maxlen"])
-            before = contents(target)
-        base.clear(target)
-        if layout.is_mapping:
-            for key, item in items.items():
-                base.__setitem__(target, key, item)
-        else:
-            (base.update if base is set else base.extend)(target, items.values())
-    for step in (*before, *parts):
-        if step[0] != ITEM and before.get(step, MISSING) is not parts.get(step, MISSING):
+        _overwrite_items(target, layout, parts)
+        if layout.base is collections.deque:
+            before[_MAXLEN] = parts[_MAXLEN]
+    for step in {**before, **parts}:
+        if step.how != ITEM and before.get(step, MISSING) is not parts.get(step, MISSING):
             write(target, step, parts.get(step, MISSING))
-            before[step] = parts.get(step, MISSING)
 
 
-def maker(original: Any, namespace: dict[str, Any] | None = None) -> Callable[[Parts], Any]:
-    """A function that makes an immutable object like `original` from new parts."""
-    cls = type(original)
-    if cls is types.FunctionType:
-        return _function_maker(original, original.__globals__ if namespace is None else namespace)
-    if cls in WRAPPERS:
-        make = WRAPPERS[cls].make
-        assert make is not None
-        model = None if cls is types.MethodType else original
-        return lambda parts: make(model, *parts.values())
-    return functools.partial(_make_immutable, cls)
-
-
-def _make_immutable(cls: Any, parts: Parts) -> Any:
-    if issubclass(cls, functools.partial):
-        func, args, keywords = (parts[step] for step in PARTIAL_STEPS)
-        made: Any = functools.partial.__new__(cls, len)
-        made.__setstate__((func, args, keywords, None))
+def _overwrite_items(target: object, layout: Layout, parts: Mapping[Step, object]) -> None:
+    base = layout.base
+    items = {step.key: item for step, item in parts.items() if step.how == ITEM}
+    if base is collections.deque and parts.get(_MAXLEN) != read(target, _MAXLEN):
+        base.__init__(target, (), parts[_MAXLEN])  # the only way to set it
+    base.clear(target)
+    if layout.is_mapping:
+        for key, item in items.items():
+            base.__setitem__(target, key, item)
+    elif base is set:
+        base.update(target, items.values())
     else:
-        base: Any = tuple if issubclass(cls, tuple) else frozenset
-        made = base.__new__(cls, [item for (kind, _), item in parts.items() if kind == ITEM])
-    for step, item in parts.items():
-        if step[0] == ATTR:
-            write(made, step, item)
-    return made
-
-
-def _function_maker(original: Any, namespace: dict[str, Any]) -> Callable[[Parts], Any]:
-    code = original.__code__
-    names = {name: getattr(original, name) for name in ("__name__", "__qualname__", "__module__", "__doc__")}
-    attributes = dict(vars(original))
-
-    def make(parts: Parts) -> Any:
-        cells = tuple(cell for (kind, _), cell in parts.items() if kind == CLOSURE)
-        function = types.FunctionType(code, namespace, None, parts[DEFAULTS], cells)
-        function.__kwdefaults__ = parts[KEYWORD_DEFAULTS]
-        vars(function).update(attributes)
-        for name, value in names.items():
-            setattr(function, name, value)
-        for step, value in parts.items():
-            if step[0] == ATTR and step not in (DEFAULTS, KEYWORD_DEFAULTS):
-                setattr(function, step[1], value)
-        return function
-
-    return make
+        base.extend(target, items.values())

@@ -14,15 +14,27 @@ import threading
 import types
 import typing
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 from jax.experimental import layout
 
-from jaxstable import compat, origins
+from jaxstable import origins
+from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, Primitive
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<not defined>", "__slots__": ()})()
+
+class _Missing:
+    """Stands for an attribute, item or variable that does not exist."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "<not defined>"
+
+
+MISSING: Any = _Missing()
 PYTHON_SCALARS = (bool, int, float, complex)
 _ATOMS = frozenset({*PYTHON_SCALARS, str, bytes, type(None), type(...), type(NotImplemented), range})
 _COMPARED_BY_VALUE = (
@@ -60,29 +72,29 @@ _INERT = (
     types.WrapperDescriptorType,
     types.MemberDescriptorType,
     types.GetSetDescriptorType,
-    compat.Primitive,
+    Primitive,
     typing.TypeVar,
-    *compat.JAXPR_TYPES,
+    *JAXPR_CLASSES,
 )
 
 
-def is_constant(value: Any, depth: int = 4) -> bool:
-    """Whether a value can never change, and holds nothing that can."""
+def is_constant(value: object, depth: int = 4) -> bool:
+    """Whether a value can never change, and holds nothing that can. Tuples are followed only `depth` deep."""
     cls = type(value)
     if cls in _ATOMS or value is MISSING:
         return True
-    if cls is tuple or cls is frozenset:
+    if type(value) is tuple or type(value) is frozenset:
         if len(value) > 100 and _ATOMS.issuperset(map(type, value)):
             return True
         return depth > 0 and all(is_constant(item, depth - 1) for item in value)
-    if cls is slice:
+    if type(value) is slice:
         return is_constant((value.start, value.stop, value.step), depth)
-    if cls is jax.tree_util.PyTreeDef:
+    if type(value) is jax.tree_util.PyTreeDef:
         return is_plain_tree(value)
     return issubclass(cls, _COMPARED_BY_VALUE) and not issubclass(cls, np.void)
 
 
-def is_plain_tree(treedef: Any) -> bool:
+def is_plain_tree(treedef: jax.tree_util.PyTreeDef) -> bool:
     """Whether a tree has only built-in nodes and string keys."""
     pending = [treedef]
     while pending:
@@ -94,11 +106,12 @@ def is_plain_tree(treedef: Any) -> bool:
     return True
 
 
-def is_inert(value: Any) -> bool:
+def is_inert(value: object) -> bool:
+    """Whether its identity is all that a trace can learn from it."""
     cls = type(value)
     if issubclass(cls, enum.Enum):
         return origins.is_library_class(cls)
-    if cls is np.ufunc:
+    if type(value) is np.ufunc:
         return not value.__name__.endswith("(vectorized)")  # `np.frompyfunc` hides a Python function
     is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter") or cls.__module__ == "typing"
     return cls is object or is_class_machinery or issubclass(cls, _INERT)
@@ -124,32 +137,46 @@ def differs(a: Any, b: Any) -> bool:
     return bool(a != b)
 
 
-def is_array(value: Any) -> bool:
+def is_same(a: object, b: object) -> bool:
+    """Whether they are one object, or constants that no code can tell apart."""
+    return a is b or (is_constant(b) and not differs(a, b))
+
+
+def is_array(value: object) -> TypeGuard[jax.Array]:
     """Whether this is a JAX array, a tracer or a Ref. `isinstance` would trust a proxy's `__class__`."""
-    return issubclass(type(value), (compat.ArrayImpl, jax.core.Tracer, compat.KeyArray, jax.Ref))
+    return issubclass(type(value), (ArrayImpl, jax.core.Tracer, KeyArray, jax.Ref))
 
 
-def is_tracer(value: Any) -> bool:
+def is_tracer(value: object) -> TypeGuard[jax.Array]:
     return issubclass(type(value), jax.core.Tracer)
 
 
-def is_numeric_numpy(value: Any) -> bool:
-    if not issubclass(type(value), (np.ndarray, np.generic)) or type(value).__name__ == "MaskedArray":
+def _is_numpy(value: object) -> TypeGuard[np.ndarray]:
+    return issubclass(type(value), (np.ndarray, np.generic))
+
+
+def is_numeric_numpy(value: object) -> TypeGuard[np.ndarray]:
+    if not _is_numpy(value) or type(value).__name__ == "MaskedArray":
         return False
     return value.dtype.kind in "biufc" or value.dtype.type.__module__.startswith("ml_dtypes")
 
 
-def is_jax_value(value: Any) -> bool:
+def is_jax_value(value: object) -> bool:
     """Whether `jax.jit` would trace this as an argument, or return it as an array."""
     return is_array(value) or is_numeric_numpy(value) or is_python_scalar(value)
 
 
-def is_python_scalar(value: Any) -> bool:
+def is_traceable(value: object) -> bool:
+    """The same, or a description of an array that can be traced in its place."""
+    return is_jax_value(value) or type(value) is jax.ShapeDtypeStruct
+
+
+def is_python_scalar(value: object) -> bool:
     cls = type(value)
     return cls in PYTHON_SCALARS or (cls.__module__.startswith("jax.") and issubclass(cls, PYTHON_SCALARS))
 
 
-def numpy_differs(array: Any, saved: np.ndarray) -> bool:
+def numpy_differs(array: np.ndarray, saved: np.ndarray) -> bool:
     if type(array) is not type(saved) or array.dtype != saved.dtype or array.shape != saved.shape:
         return True
     if saved.nbytes <= 1 << 16:
@@ -158,12 +185,17 @@ def numpy_differs(array: Any, saved: np.ndarray) -> bool:
     return not np.array_equal(flat, before)
 
 
-def read_integer(array: Any) -> int:
+def read_integer(array: jax.Array) -> int:
     """`int(array)`, which on the CPU takes six times as long."""
     return int(np.asarray(array))
 
 
-def reference(value: Any) -> typing.Callable[[], Any]:
+def type_text(dtype: object, shape: tuple[int, ...]) -> str:
+    """Such as `float32[2,3]`."""
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
+def reference(value: object) -> Callable[[], object]:
     """A weak reference where the type allows one."""
     try:
         return weakref.ref(value)

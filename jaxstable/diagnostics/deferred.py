@@ -4,17 +4,20 @@ import contextlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from jaxstable.diagnostics.report import Report
 
 
 class _AfterJax(importlib.abc.MetaPathFinder):
+    """Runs an action once JAX has been imported, and then removes itself."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         self._action, self._is_searching = action, False
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
         if name != "jax" or self._is_searching:
             return None
         self._is_searching = True
@@ -24,7 +27,7 @@ class _AfterJax(importlib.abc.MetaPathFinder):
             self._is_searching = False
         load = spec.loader.exec_module
 
-        def exec_module(module: Any) -> None:
+        def exec_module(module: ModuleType) -> None:
             sys.meta_path.remove(self)  # only now: a program may look JAX up without importing it
             del spec.loader.exec_module
             load(module)

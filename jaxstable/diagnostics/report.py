@@ -4,7 +4,6 @@ import dataclasses
 import html
 import os
 import threading
-from typing import Any
 
 from jaxstable.origins import Site
 
@@ -15,7 +14,9 @@ _EAGER = "Eager operations, each compiled once per shape. stable_jit would make 
 
 
 @dataclasses.dataclass
-class Row:
+class SiteTotals:
+    """One row of the report."""
+
     site: Site
     functions: dict[str, str] = dataclasses.field(default_factory=dict)  # the latest advice for each
     compiles: int = 0
@@ -27,7 +28,9 @@ class Row:
         return " ".join(dict.fromkeys(filter(None, self.functions.values()))) or _EAGER
 
     def cells(self) -> tuple[str, ...]:
-        names = ", ".join(list(self.functions)[:_MAX_NAMES]) + ", ..." * (len(self.functions) > _MAX_NAMES)
+        names = ", ".join(list(self.functions)[:_MAX_NAMES])
+        if len(self.functions) > _MAX_NAMES:
+            names += ", ..."
         count = f"0 ({self.slow_calls} slow calls)" if self.slow_calls else str(self.compiles)
         filename = self.site.filename
         if filename.startswith(os.getcwd() + os.sep):
@@ -45,25 +48,29 @@ class Report:
 
     def __init__(self) -> None:
         self.compiles, self.seconds = 0, 0.0
-        self._rows: dict[tuple[Site, bool], Row] = {}
+        self._rows: dict[tuple[Site, bool], SiteTotals] = {}
         self._lock = threading.Lock()
 
     def _add(self, site: Site, function: str, seconds: float, advice: str, compiled: bool) -> None:
         with self._lock:
-            row = self._rows.setdefault((site._replace(function=""), compiled), Row(site))
+            row = self._rows.setdefault((site._replace(function=""), compiled), SiteTotals(site))
             row.functions[function] = advice
-            row.compiles += compiled
-            row.slow_calls += not compiled
             row.seconds += seconds
-            self.compiles += compiled
-            self.seconds += seconds * compiled
+            if compiled:
+                row.compiles += 1
+                self.compiles += 1
+                self.seconds += seconds
+            else:
+                row.slow_calls += 1
 
-    def _sorted(self) -> list[Row]:
+    def _sorted(self) -> list[SiteTotals]:
         with self._lock:
+            # One slow call is only the first call of a function that was compiled elsewhere.
             return sorted((row for row in self._rows.values() if row.slow_calls != 1), key=lambda row: -row.seconds)
 
     def _title(self) -> str:
-        return f"{self.compiles} XLA compile{'s' * (self.compiles != 1)} in {self.seconds:.2f} s"
+        noun = "compile" if self.compiles == 1 else "compiles"
+        return f"{self.compiles} XLA {noun} in {self.seconds:.2f} s"
 
     def __str__(self) -> str:
         rows = self._sorted()
@@ -71,14 +78,13 @@ class Report:
             return self._title()
         table = [_HEADINGS, *(row.cells() for row in rows[:_MAX_ROWS])]
         widths = [max(len(line[n]) for line in table) for n in range(len(_HEADINGS) - 1)]
-        lines = [
-            "  ".join(
-                [*(c.rjust(w) if n < 2 else c.ljust(w) for n, (c, w) in enumerate(zip(line, widths))), line[-1]]
-            ).rstrip()
-            for line in table
-        ]
-        hidden = [f"... and {len(rows) - _MAX_ROWS} more lines that took less"] * (len(rows) > _MAX_ROWS)
-        return "\n".join([self._title(), *lines, *hidden])
+        lines = [self._title()]
+        for seconds, count, where, names, advice in table:
+            cells = seconds.rjust(widths[0]), count.rjust(widths[1]), where.ljust(widths[2]), names.ljust(widths[3])
+            lines.append("  ".join([*cells, advice]).rstrip())
+        if len(rows) > _MAX_ROWS:
+            lines.append(f"... and {len(rows) - _MAX_ROWS} more lines that took less")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -90,7 +96,7 @@ class Report:
         head = f"<caption>{self._title()}</caption><thead>{line('th', _HEADINGS)}</thead>"
         return f"<table>{head}<tbody>{body}</tbody></table>"
 
-    def _as_json(self) -> dict[str, Any]:
+    def _as_json(self) -> dict[str, object]:
         sites = [
             {"file": row.site.filename, "line": row.site.line, "functions": list(row.functions)}
             | {name: getattr(row, name) for name in ("compiles", "slow_calls", "seconds", "advice")}

@@ -3,20 +3,19 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import jax
-
-from jaxstable import compat, origins
-from jaxstable.cache import table
+from jaxstable import origins
+from jaxstable.cache import attribution
+from jaxstable.compat import events, frames, jits, traces
+from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.diagnostics import causes
 from jaxstable.diagnostics.report import Report
 
-_PREPARATION = ("/jax/core/compile/jaxpr_trace_duration", "/jax/core/compile/jaxpr_to_mlir_module_duration")
 
+class _ThreadTotals(threading.local):
+    """What one thread has done so far."""
 
-class _Thread(threading.local):
     preparation = 0.0  # seconds of tracing and lowering since the last compile
     compiles = 0
 
@@ -26,15 +25,14 @@ class _Recorder:
 
     def __init__(self) -> None:
         self._watches: dict[Report, causes.Advisor] = {}
-        self._lock, self._thread = threading.Lock(), _Thread()
+        self._lock, self._thread = threading.Lock(), _ThreadTotals()
         self._listening = contextlib.ExitStack()
 
     def add(self, report: Report) -> None:
         with self._lock:
             if not self._watches:
-                jax.monitoring.register_event_duration_secs_listener(self._on_duration)
-                self._listening.callback(jax.monitoring.unregister_event_duration_listener, self._on_duration)
-                self._listening.enter_context(compat.observing_python_dispatch(self._around_dispatch))
+                self._listening.callback(events.listen(self._on_phase))
+                self._listening.enter_context(jits.observing_slow_paths(self._around_dispatch))
             self._watches = {**self._watches, report: causes.Advisor()}
 
     def remove(self, report: Report) -> None:
@@ -43,25 +41,27 @@ class _Recorder:
             if not self._watches:
                 self._listening.close()
 
-    def _on_duration(self, event: str, duration_secs: float, **details: Any) -> None:
+    def _on_phase(self, phase: events.Phase, seconds: float, name: str) -> None:
         thread = self._thread
-        if event in _PREPARATION:
-            thread.preparation += duration_secs
-        elif event == table.COMPILE_EVENT:
-            seconds, thread.preparation = duration_secs + thread.preparation, 0.0
-            thread.compiles += 1
-            name = str(details.get("fun_name", "")).removeprefix("jit(").removesuffix(")")
-            (ours, is_transformed), call = table.note_compile() or (None, False), causes.current_call(name)
-            for report, advisor in self._watches.items():
-                advice = ours.explain() if ours else advisor.advise(call, name)
-                advice = causes.TRANSFORMED if is_transformed else advice
-                report._add(call.site, ours.title if ours else name, seconds, advice, compiled=True)
+        if phase is not events.Phase.COMPILE:
+            thread.preparation += seconds
+            return
+        seconds += thread.preparation
+        thread.preparation = 0.0
+        thread.compiles += 1
+        ours, call = attribution.cause_of_compile(), causes.current_call(name)
+        for report, advisor in self._watches.items():
+            if ours is None:
+                report._add(call.site, name, seconds, advisor.advise(call, name), compiled=True)
+            else:
+                advice = causes.TRANSFORMED if ours.is_transformed_hit else ours.function.explain()
+                report._add(call.site, ours.function.title, seconds, advice, compiled=True)
 
     @contextlib.contextmanager
-    def _around_dispatch(self, function: Any, jaxpr: Any) -> Iterator[None]:
+    def _around_dispatch(self, function: Callable, jaxpr: ClosedJaxpr) -> Iterator[None]:
         compiles, start = self._thread.compiles, time.perf_counter()
         yield
-        if compiles == self._thread.compiles and compat.is_top_level() and not causes.is_jaxs_operation(function):
+        if compiles == self._thread.compiles and traces.is_top_level() and not frames.is_eager_operation(function):
             self._thread.preparation, seconds = 0.0, time.perf_counter() - start
             site, name = origins.user_site(), getattr(function, "__name__", "function")
             for report in self._watches:

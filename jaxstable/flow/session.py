@@ -1,27 +1,39 @@
-"""The state of one trace of a function with Python control flow."""
+"""The state of one attempt to trace a function with Python control flow."""
 
-import dataclasses
 import threading
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 
-from jaxstable import compat
 from jaxstable.capture import values
+from jaxstable.compat import traces
+
+if TYPE_CHECKING:
+    from jaxstable.flow.failures import Failure
+    from jaxstable.flow.paths import Path, StandIn
+    from jaxstable.flow.precautions import Precautions
+    from jaxstable.tracing.driver import Correction
 
 RUNTIME = "_jaxstable_"  # the free variable through which rewritten code reaches `runtime`
 
 
-class Site(NamedTuple):
-    """A construct in the user's source. The rewriter embeds these as plain tuples."""
+class Construct(NamedTuple):
+    """An `if`, a loop or an expression in the user's source."""
 
     where: str  # file:line
     column: int = 0
-    # Variables that nothing reads again, after leaving the construct in each way.
+    # For each way of leaving it, the variables that nothing reads again.
     dead: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 
+# The fields of a `Construct`, as rewritten code holds them. A code object can hold only plain tuples.
+At: TypeAlias = tuple
+
+
 class Limits(NamedTuple):
+    """The user's bounds on a trace. Released pickles name this class, so it must stay here."""
+
     max_paths: int
     max_iterations: int | None
 
@@ -38,54 +50,60 @@ class NeedsValue(Refusal):
     """Python needs the value of a number that is traced only because we made it so."""
 
 
-class Restart(Signal):
-    """The plan has been corrected, and the trace must start again."""
+class Abandon(Signal):
+    """Ends this attempt, and hands the driver a correction for the next."""
+
+    def __init__(self, correction: "Correction") -> None:
+        self.correction = correction
 
 
 class DeadEnd(Signal):
     """Every way of getting here has raised."""
 
 
-@dataclasses.dataclass
-class Plan:
-    """What failed attempts have shown. It outlives a restart."""
-
-    keeps_numbers: set[Site] = dataclasses.field(default_factory=set)  # never turn Python numbers into tracers
-    keeps_objects: set[Site] = dataclasses.field(default_factory=set)  # never merge two objects into one
-    isolated_calls: set[str] = dataclasses.field(default_factory=set)  # join the paths of a call where it returns
-    rolled: dict[Site, bool] = dataclasses.field(default_factory=dict)  # loops not to replay, unless that failed
-    replayed: dict[Site, str] = dataclasses.field(default_factory=dict)  # never merge the arms, and why
-
-
-@dataclasses.dataclass
 class Session:
-    plan: Plan
-    max_paths: int
-    max_iterations: int | None
-    root_frame: Any
-    path: Any = None
-    depth: int = 0
-    aborts: int = 0  # branches so far in which an arm raises
-    failures: list[Any] = dataclasses.field(default_factory=list)
-    has_unbounded_loop: bool = False
-    python_numbers: dict[int, Any] = dataclasses.field(default_factory=dict)  # tracers that stand for one
-    number_sites: dict[Site, bool] = dataclasses.field(default_factory=dict)  # and whether each is a loop
-    path_dependent: dict[int, tuple[Any, Site]] = dataclasses.field(default_factory=dict)  # written objects
-    stand_ins: dict[int, Any] = dataclasses.field(default_factory=dict)  # merged objects, see `merge.StandIn`
+    """What the regions of one attempt share. Whatever is keyed by an id also holds the object, so ids stay unique."""
+
+    def __init__(self, precautions: "Precautions", limits: Limits, root_frame: FrameType) -> None:
+        self.precautions = precautions
+        self.max_paths = limits.max_paths
+        self.max_iterations = limits.max_iterations
+        self.root_frame: FrameType | None = root_frame  # the frames inside it belong to the traced function
+        self.path: Path | None = None  # the innermost one that is being traced
+        self.depth = 0  # of nested regions
+        self.failures: list[Failure] = []  # a failure's code is its position here, plus one
+        self.raising_branches = 0  # how many so far had an arm that raises
+        self.has_unbounded_loop = False
+        self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one
+        self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made them, and whether each is a loop
+        self.path_dependent: dict[int, tuple[object, Construct]] = {}  # objects whose contents depend on a branch
+        self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object
+
+    @property
+    def current_path(self) -> "Path":
+        assert self.path is not None
+        return self.path
 
     def owns_current_trace(self) -> bool:
         """Whether no `jit`, `scan` or `vmap` has begun since the current path did."""
-        *inner, last = compat.trace_stack()
-        return self.path is not None and last is self.path.trace and all(map(compat.is_differentiating, inner))
+        *inner, last = traces.trace_stack()
+        return self.path is not None and last is self.path.trace and all(map(traces.is_differentiating, inner))
 
-    def may_be_python_number(self, value: Any) -> bool:
+    def may_be_python_number(self, value: object) -> bool:
+        """Arithmetic on such tracers makes others, which are known only by their weak type."""
         if not values.is_tracer(value) or not self.python_numbers:
             return False
         aval = jax.typeof(value)
         return id(value) in self.python_numbers or (getattr(aval, "weak_type", False) and not aval.shape)
 
+    def release_tracers(self) -> None:
+        self.python_numbers, self.path_dependent, self.stand_ins = {}, {}, {}
+        self.root_frame = None
+
 
 class _Local(threading.local):
+    """The innermost session of this thread."""
+
     session: Session | None = None
 
 

@@ -1,0 +1,184 @@
+"""The object that `stable_jit`, `cond_dispatch` and `stable_shard_map` return."""
+
+import copy
+import functools
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+import jax
+import wrapt
+
+from jaxstable import origins
+from jaxstable.api import stages
+from jaxstable.cache import functions
+from jaxstable.cache.functions import CacheInfo
+from jaxstable.cache.runner import Runner, runner_of
+from jaxstable.capture import layouts, sources
+from jaxstable.capture.calls import Call
+from jaxstable.tracing.transform import Transform
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+S = TypeVar("S")
+_MAX_SHORTCUTS = 4096
+
+
+class Wrapped(Protocol[P, R_co]):
+    """A wrapper as a type checker sees it."""
+
+    __name__: str
+    __qualname__: str
+
+    @property
+    def __wrapped__(self) -> Callable[P, R_co]: ...
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    @overload
+    def __get__(self, instance: None, owner: type | None = None, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Wrapped[Concatenate[S, Q], R]", instance: S, owner: type | None = None, /
+    ) -> "Wrapped[Q, R]": ...
+    def trace(self, *args: object, **kwargs: object) -> jax.stages.Traced: ...
+    def lower(self, *args: object, **kwargs: object) -> jax.stages.Lowered: ...
+    def eval_shape(self, *args: object, **kwargs: object) -> Any: ...
+    def precompile(self, *args: object, **kwargs: object) -> None: ...
+    def clear_cache(self) -> None: ...
+    def cache_info(self) -> CacheInfo: ...
+    def explain(self) -> str: ...
+
+
+class Wrapper(wrapt.BaseObjectProxy):
+    """Looks like the function that it wraps, but does not equal it: JAX's caches would confuse the two."""
+
+    # With `__call__` in a slot, a call reads no attribute through the proxy, each of which costs 0.1 µs.
+    __slots__ = ("__call__", "_self_runner")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        method = MethodType(self.__wrapped__, instance)
+        return wrap(method, self._self_runner.for_method(method))
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or type(other) is not Wrapper:
+            return self is other
+        mine, theirs = self.__wrapped__, other.__wrapped__
+        return type(mine) is MethodType and mine == theirs and self._self_runner is other._self_runner
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__) + 1 if type(self.__wrapped__) is MethodType else id(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._self_runner.transform.name} of {self.__wrapped__!r}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        fun = copy.deepcopy(self.__wrapped__, memo)
+        return self if fun is self.__wrapped__ else wrap(fun, self._self_runner)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        fun = self.__wrapped__
+        name: str = getattr(fun, "__qualname__", "")
+        module = sys.modules.get(getattr(fun, "__module__", None) or "")
+        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        if type(fun) is MethodType and getattr(fun.__self__, fun.__name__, None) == self:
+            return getattr, (fun.__self__, fun.__name__)
+        transform = self._self_runner.transform
+        if transform.unbound is not None:
+            return operator.methodcaller("__get__", fun.__self__), (wrap_with(fun.__func__, transform.unbound),)
+        return transform.decorator(), (fun,)
+
+    def trace(self, /, *args: object, **kwargs: object) -> Any:
+        """Trace for these arguments, like `jax.jit(...).trace`. Captured values are fixed as they are now."""
+        return stages.trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
+
+    def lower(self, /, *args: object, **kwargs: object) -> Any:
+        """Lower for these arguments, like `jax.jit(...).lower`. Captured values are fixed as they are now."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
+        """The shapes and dtypes of the result, without compiling or running anything."""
+        return stages.eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
+
+    def precompile(self, /, *args: object, **kwargs: object) -> None:
+        """Compile all that a call with such arguments can need. Arrays may be `jax.ShapeDtypeStruct`s."""
+        stages.precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
+
+    def clear_cache(self) -> None:
+        """Forget the programs and counters of this function, for all its wrappers."""
+        for function in self._self_runner.related_functions():
+            function.clear()
+
+    def cache_info(self) -> CacheInfo:
+        """The `hits`, `retraces` and `compiles` of this function, over all its wrappers."""
+        return CacheInfo(*map(sum, zip(*(function.info() for function in self._self_runner.related_functions()))))
+
+    def explain(self) -> str:
+        """Why the latest miss of this function happened, and what to change."""
+        related = self._self_runner.related_functions()
+        return next((function for function in related if function.reason), related[0]).explain()
+
+
+_set_runner, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_runner", "__call__"))
+
+
+def wrap(fun: Callable, runner: Runner) -> Any:
+    wrapper = Wrapper(fun)
+    _set_runner(wrapper, runner)
+    _set_call(wrapper, MethodType(runner.call, fun))
+    return wrapper
+
+
+def wrap_with(fun: Callable, transform: Transform) -> Any:
+    return wrap(fun, runner_of(fun, transform))
+
+
+class Shortcut:
+    """Finds the runner of a plain function or method by the id of its code, for one transform."""
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+        self._known: dict[Hashable, tuple[Runner, object]] = {}
+        functions.shortcuts.append(self._known)
+
+    def runner(self, fun: Callable) -> Runner:
+        try:
+            if type(fun) is FunctionType:
+                return self._known[id(fun.__code__)][0]
+            if type(fun) is MethodType:
+                return self._known[id(fun.__func__), id(type(fun.__self__))][0]
+        except KeyError:
+            pass
+        runner = runner_of(fun, self.transform)
+        if len(self._known) > _MAX_SHORTCUTS:
+            self._known.clear()
+        # Holding the code, or the method and its class, keeps their ids from being reused.
+        if type(fun) is FunctionType and functions.identify(fun)[0] is fun.__code__:
+            self._known[id(fun.__code__)] = runner, fun.__code__
+        elif type(fun) is MethodType and type(fun.__func__) is FunctionType:
+            method, owner = fun.__func__, type(fun.__self__)
+            if not origins.is_local_definition(owner):
+                self._known[id(method), id(owner)] = runner, (method, owner)
+        return runner
+
+
+def _options_of(wrapper: Wrapper) -> Hashable:
+    transform = wrapper._self_runner.transform
+    return type(transform), transform.key
+
+
+# A wrapper that another function captures is walked and copied like a jitted function.
+layouts.COMPOSITES[Wrapper] = layouts.Composite(
+    (sources.WRAPPED,), lambda original, fun: wrap(fun, original._self_runner), _options_of
+)

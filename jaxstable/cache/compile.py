@@ -1,0 +1,209 @@
+"""Turns a miss into a finished entry: walk, trace, find or make the program, and plan the guard."""
+
+import functools
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxstable import origins, settings
+from jaxstable.cache import execution, operands, relocation, store
+from jaxstable.cache.attribution import ProgramObserver
+from jaxstable.cache.entry import Entry, Expected, Invocation
+from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.guarding import Guarding, guard_for
+from jaxstable.cache.operands import Supplier
+from jaxstable.capture import walk
+from jaxstable.capture.calls import Call
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.sources import ARGS, KWARGS
+from jaxstable.compat import config, traces
+from jaxstable.guards.explanation import Facts
+from jaxstable.programs import collection, fingerprint
+from jaxstable.programs.program import Draft, Program, Signature
+from jaxstable.tracing.call import TracedCall, trace_call
+from jaxstable.tracing.history import TraceHistory
+from jaxstable.tracing.request import Request
+from jaxstable.tracing.transform import Transform
+
+_SHORT_WALK = 200
+
+
+class Compiled(NamedTuple):
+    """The outcome of a miss: how to run this call, and what to tell the user."""
+
+    invocation: Invocation
+    is_new_program: bool
+    facts: Facts
+    obstacle: str | None  # why the entry has no guard
+
+
+class _Backoff:
+    """After a walk has gone over its budget, the full walk is tried again only on calls 2, 4, 8 and so on."""
+
+    def __init__(self) -> None:
+        self._overruns_in_a_row = 0
+
+    def is_full_walk_due(self) -> bool:
+        call_number = self._overruns_in_a_row + 1
+        return call_number.bit_count() == 1
+
+    def note(self, snapshot: Snapshot) -> None:
+        # A short walk could leave stateful objects unfound, and so without their updates.
+        may_shorten = snapshot.over_budget and not any(node.stateful for node in snapshot.nodes)
+        self._overruns_in_a_row = self._overruns_in_a_row + 1 if may_shorten else 0
+
+
+class Compiler:
+    """Handles the misses of one runner. It adds programs to the function, and touches no table."""
+
+    def __init__(self, function: FunctionCache, transform: Transform) -> None:
+        self._function = function
+        self._transform = transform
+        self._history = TraceHistory()
+        self._backoff = _Backoff()
+        self._latest_names: tuple[Hashable, Sequence[str]] = (None, ())
+
+    def compile(self, call: Call) -> Compiled | None:
+        """None if the call must run inline."""
+        snapshot = self._snapshot(call)
+        if snapshot.must_inline:
+            return None
+        self._backoff.note(snapshot)
+        traced = trace_call(self._request(call, snapshot, traces.is_top_level()), self._history)
+        if traced.overwrote_a_const():
+            traced.recording.effects.undo()
+            return None
+        suppliers = operands.suppliers_of(traced)
+        values = [operands.current_value(supplier) for supplier in suppliers]
+        program, is_new = self._program(traced, suppliers, values)
+        scalars = program.scalar_inputs(traced.fingerprint)
+        guarding = guard_for(traced, program, [*suppliers, *scalars], self._history, is_new)
+        entry = _entry(traced, program, guarding)
+        inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
+        if not entry.is_plain:
+            inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
+        return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle)
+
+    def verify(self, expected: Expected, call: Call) -> None:
+        request = self._request(call, self._snapshot(call), expected.top_level)
+        if _summary(trace_call(request, self._history, expected.inputs)) != expected.summary:
+            raise AssertionError(
+                f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {self._function.title} differs from "
+                "the cached program. If the function reads no clock, file, environment variable or global random "
+                "state, this is a bug in jaxstable. Otherwise pass what it reads as an argument."
+            )
+
+    def _request(self, call: Call, snapshot: Snapshot, top_level: bool) -> Request:
+        return Request(self._transform, call, snapshot, self._function.definition, top_level)
+
+    def _snapshot(self, call: Call) -> Snapshot:
+        transform, budget = self._transform, settings.max_walk()
+        if not self._backoff.is_full_walk_due():
+            budget = min(budget, _SHORT_WALK)
+        names, static = self._parameter_names(call), transform.static.keys_in(call)
+        return walk.snapshot_of_call(call, transform.usage, self._function.name, names, static, budget)
+
+    def _parameter_names(self, call: Call) -> Sequence[str]:
+        """Kept from one miss to the next, as `inspect.signature` is slow beside a small trace."""
+        if self._transform.parameter_names is not None:
+            return self._transform.parameter_names
+        fun = call.fun
+        form = id(type(fun)), len(fun.args) if isinstance(fun, functools.partial) else 0
+        known_form, names = self._latest_names
+        if form != known_form:
+            try:
+                parameters = list(inspect.signature(fun).parameters.values())
+            except (TypeError, ValueError):
+                parameters = []
+            names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            self._latest_names = form, names
+        return names
+
+    def _program(self, traced: TracedCall, suppliers: Sequence[Supplier], values: list[object]) -> tuple[Program, bool]:
+        """Also says whether it is new."""
+        function, request = self._function, traced.request
+        aliases_scalars = any(not node.value.ndim for node in request.snapshot.of_kind(Kind.NUMPY))
+        draft = Draft(
+            traced.recording.jaxpr, traced.fingerprint, _signature(traced), values, request.top_level, aliases_scalars
+        )
+        with store.lock:
+            if (known := function.programs.find(draft)) is not None:
+                return known, False
+            holes = function.programs.holes_for(draft)
+        labels = [supplier.label if isinstance(supplier, Node) else None for supplier in suppliers]
+        program = Program(function.name, draft, holes, ProgramObserver(function, labels))
+        if collection.is_shareable(draft):
+            with store.lock:
+                if (other_threads := function.programs.find(draft)) is not None:
+                    return other_threads, False
+                function.programs.add(draft, program, settings.max_per_function())
+                store.note_programs(function)
+        return program, True
+
+
+def _signature(traced: TracedCall) -> Signature:
+    request, arguments, results = traced.request, traced.recording.arguments, traced.recording.results
+    transform = request.transform
+    in_shardings = out_shardings = None
+    if not transform.is_mapped:  # or else they are the specs of a `shard_map` inside the program
+        if transform.in_shardings is not None:
+            in_shardings = tuple(request.shardings.get(node) for node in arguments)
+        if any(sharding is not None for sharding in results.out_shardings):
+            out_shardings = tuple(results.out_shardings)
+    return Signature(
+        argument_count=len(arguments),
+        in_shardings=in_shardings,
+        out_shardings=out_shardings,
+        donated=tuple(position for position, node in enumerate(arguments) if node in request.donated),
+        out_tree=results.out_tree,
+        options=tuple(transform.jit_options.items()),
+        context=config.trace_context(),
+    )
+
+
+def _entry(traced: TracedCall, program: Program, guarding: Guarding) -> Entry:
+    results = traced.recording.results
+    executor = program.jitted if results.policy is None else results.policy.executor(program)
+    expected = None
+    if guarding.guard is not None and settings.verify():
+        inputs = frozenset(node.source for node in traced.recording.inputs)
+        expected = Expected(inputs, traced.request.top_level, _summary(traced))
+    return Entry(
+        guard=guarding.guard,
+        execute=executor if results.is_plain else execution.make_execute(traced, program, executor),
+        program=program,
+        executor=executor,
+        is_plain=results.is_plain,
+        templates=results.templates,
+        policy=results.policy,
+        concrete_leaves=_concrete_leaves(traced),
+        stored_bytes=guarding.stored_bytes,
+        expected=expected,
+    )
+
+
+def _concrete_leaves(traced: TracedCall) -> frozenset[int]:
+    roots, static = traced.request.snapshot.roots, traced.request.static
+    inputs = set(traced.recording.arguments)
+    concrete, position = set(), 0
+    pending = [roots[KWARGS], roots[ARGS]]
+    while pending:
+        node = pending.pop()
+        if node.kind is Kind.TREE:
+            pending += [branch for branch in reversed(node.branches()) if branch not in static]
+        elif node.kind in (Kind.SCALAR, Kind.INPUT):
+            if node not in inputs:
+                concrete.add(position)
+            position += 1
+        else:
+            position += len(jax.tree.leaves(node.value))
+    return frozenset(concrete)
+
+
+def _summary(traced: TracedCall) -> Hashable:
+    """All that a trace decided, for JAXSTABLE_VERIFY to compare."""
+    found, results = traced.fingerprint, traced.recording.results
+    stored = [fingerprint.digest(each) for each in operands.suppliers_of(traced) if not isinstance(each, Node)]
+    return found.key, *found.literal_values(), *stored, *results.constants, results.out_tree

@@ -1,0 +1,91 @@
+"""Gives a traced call its guard, or the reason why it can have none."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxstable.cache import operands
+from jaxstable.cache.operands import Supplier
+from jaxstable.capture import values
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.guards import facts, functions
+from jaxstable.guards.build import Requirements, build_plan
+from jaxstable.guards.explanation import Facts
+from jaxstable.guards.functions import Guard
+from jaxstable.guards.miss import Miss
+from jaxstable.guards.plan import Plan, SameBuffer
+from jaxstable.programs import callbacks
+from jaxstable.programs.program import Program
+from jaxstable.tracing.call import TracedCall
+from jaxstable.tracing.history import TraceHistory
+
+
+class Guarding(NamedTuple):
+    """Either a `guard` or an `obstacle`. The guard and the facts come from one plan."""
+
+    guard: Guard | None
+    obstacle: str | None
+    facts: Facts  # empty if there is nothing to explain but the obstacle
+    stored_bytes: int = 0
+
+
+def guard_for(
+    traced: TracedCall, program: Program, suppliers: Sequence[Supplier], history: TraceHistory, is_new_program: bool
+) -> Guarding:
+    snapshot = traced.request.snapshot
+    obstacle = _obstacle(traced, suppliers)
+    if obstacle is not None and not is_new_program:
+        return Guarding(None, obstacle, {})  # a steady retrace, which must be quick
+
+    code = program.callbacks + program.rules
+    mutable = callbacks.mutable_nodes(snapshot) if code else {}
+    holdings = callbacks.Holdings(code, mutable)
+    if not holdings.is_complete:
+        obstacle = obstacle or "a callback or derivative rule holds too many objects"
+    held = [mutable[identity] for identity in holdings.objects if identity in mutable]
+    swappable = [] if code else operands.swappable(traced, suppliers, history)
+    recording = traced.recording
+    requirements = Requirements(
+        inputs={*recording.inputs, *swappable},
+        checked_by_program=set(recording.arguments[: program.signature.checked_argument_count]),
+        like_arrays=_like_arrays(traced),
+        equivalents=recording.effects.equivalents,
+        held_objects={node for node in held if node.kind is not Kind.ARRAY},
+        held_cells=holdings.cells,
+        top_level_only=traced.top_level_only,
+    )
+    plan = build_plan(snapshot, requirements)
+    found = facts.facts_of(plan, {node.source: node.label for node in snapshot.nodes})
+    found.update(facts.settings_facts(traced.request.transform.describe()))
+    if obstacle is not None:
+        return Guarding(None, obstacle, found)
+
+    given = None if recording.results.is_plain else [node.source for node in recording.results.given]
+    guard = functions.generate(plan, [operands.for_guard(supplier) for supplier in suppliers], given)
+    if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
+        return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)
+    return Guarding(guard, None, found, _stored_bytes(plan, suppliers))
+
+
+def _obstacle(traced: TracedCall, suppliers: Sequence[Supplier]) -> str | None:
+    if traced.request.snapshot.obstacle:
+        return traced.request.snapshot.obstacle
+    if (read_back := traced.recording.effects.read_back) is not None:
+        return f"it changes `{read_back.label}`, which it also reads"
+    if any(map(values.is_tracer, suppliers)):
+        return "it uses a tracer that is held by an installed library"
+    return None
+
+
+def _like_arrays(traced: TracedCall) -> Collection[Node]:
+    """A step counter starts as a Python 0 and comes back as an array. One entry serves both."""
+    if traced.request.transform.sees_scalars:
+        return ()
+    scalars = {node for node in traced.recording.arguments if node.kind is Kind.SCALAR}
+    return scalars.difference(traced.recording.results.given)
+
+
+def _stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
+    compared = [check.saved for check in plan.checks if isinstance(check, SameBuffer)]
+    return sum(array.nbytes for array in (*compared, *suppliers) if type(array) is np.ndarray)

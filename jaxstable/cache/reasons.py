@@ -1,0 +1,38 @@
+"""The text of `explain()`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxstable.guards.explanation import Facts, difference
+
+
+class Reason(NamedTuple):
+    """Why a call missed. The text is made only when someone asks for it."""
+
+    name: str
+    compiled: bool
+    facts: Facts
+    earlier: Sequence[Facts]  # of other calls, the latest first
+    obstacle: str | None = None  # why it has no guard
+    was_evicted: bool = False
+
+    def __str__(self) -> str:
+        lines = []
+        # With an obstacle, a retrace needs no other cause.
+        if self.compiled or not self.obstacle:
+            lines.append(self._cause())
+        if self.was_evicted:
+            lines.append(
+                "Some of its entries have been evicted; see JAXSTABLE_MAX_PER_FUNCTION and JAXSTABLE_MAX_TOTAL."
+            )
+        if self.obstacle:
+            lines.append(f"{self.name} is traced on every call (rung 2), because {self.obstacle}.")
+            lines.append("Read the values that it needs outside the function, and pass them in.")
+        return "\n".join(lines)
+
+    def _cause(self) -> str:
+        verb = "compiled" if self.compiled else "traced"
+        if not self.earlier:
+            return f"{self.name} was {verb} for the first time."
+        reused = "" if self.compiled else ", and its program reused"
+        return f"{self.name} was {verb} again{reused}: {difference(self.facts, self.earlier)}"

@@ -1,0 +1,211 @@
+"""Takes a call down the rungs: the latest entry, then the others, then a trace."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+from jaxstable.cache import attribution, functions, relocation, store, table
+from jaxstable.cache.entry import Entry, Invocation
+from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.table import Row, Table
+from jaxstable.capture.calls import Call, Keywords
+from jaxstable.compat import config, error_kinds
+from jaxstable.guards.miss import Miss
+from jaxstable.programs import fresh
+from jaxstable.programs.program import WrongProgram, same_on_every_process
+from jaxstable.tracing.transform import Transform
+
+if TYPE_CHECKING:
+    from jaxstable.cache.compile import Compiler
+
+_MAX_RUNNERS = 256  # for one function, after which those without entries are dropped
+
+
+class Runner:
+    """Serves the calls of one function under one set of options.
+
+    Wrappers call `call(fun, *args, **kwargs)`. It leads to `_call_recent`, or to the direct form of the recent row's
+    guard, and only if those fail to `_search`. The routes differ in nothing but speed. On the fast ones each Python
+    frame is 1% of a call, which is why they repeat a few lines.
+    """
+
+    def __init__(self, function: FunctionCache, transform: Transform) -> None:
+        self.function = function
+        self.transform = transform
+        # A partial can be pointed at another function, at no cost to a call.
+        self.call = functools.partial(self._call_recent)
+        self._bound: dict[Hashable, Runner] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self.table = Table()
+        self._recent: Row | None = None
+        self._is_uniform = True  # all calls so far had one trace context and the same argument types
+        self._compiler: Compiler | None = None
+        self._route_to(self._call_recent)
+
+    def for_method(self, method: types.MethodType) -> "Runner":
+        """The runner for this function once it is bound to an instance."""
+        owner = type(method.__self__)
+        key = owner.__module__, owner.__qualname__
+        if key not in self._bound:
+            self._bound[key] = runner_of(method, self.transform.bound())
+        return self._bound[key]
+
+    def related_functions(self) -> list[FunctionCache]:
+        """This function, and its bound forms if it is a method."""
+        return [self.function, *(runner.function for runner in self._bound.values())]
+
+    # The fast routes
+
+    def _route_to(self, route: Callable) -> None:
+        self.call.__setstate__((route, (), None, None))  # type: ignore[attr-defined]
+
+    def _call_recent(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
+        row = self._recent
+        if row is None:
+            return self._search(Call(fun, args, kwargs))
+        try:
+            result = row.check(fun, args, kwargs, row.execute)
+        except ValueError as error:
+            failure = error
+        else:
+            if type(result) is Miss:
+                return self._call_follower(row, result, fun, args, kwargs)
+            row.served += 1
+            if self._is_uniform and row.has_direct_form:
+                self._go_direct(row)
+            return result
+        return self._recover(failure, row, fun, args, kwargs)
+
+    def _call_follower(self, missed: Row, miss: Miss, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        """Try the row that took the call when this guard last failed in this way."""
+        hint = miss.hint()
+        row = missed.followers.get(hint)
+        if row is None:
+            return self._search_and_link(missed, hint, Call(fun, args, kwargs))
+        try:
+            result = row.check(fun, args, kwargs, row.execute)
+        except ValueError as error:
+            failure = error
+        else:
+            if type(result) is Miss:
+                return self._search_and_link(missed, hint, Call(fun, args, kwargs))
+            row.served += 1
+            self._recent = row
+            return result
+        return self._recover(failure, row, fun, args, kwargs)
+
+    def _go_direct(self, row: Row) -> None:
+        with store.lock:
+            if row is self._recent:
+                self._route_to(row.direct_form(on_error=self._recover, on_miss=self._leave_direct))
+
+    def _leave_direct(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        self._route_to(self._call_recent)
+        return self._call_recent(fun, *args, **kwargs)
+
+    def _stay_indirect(self) -> None:
+        """A program refuses a call by an exception, which is too slow for calls that alternate."""
+        self._is_uniform = False
+        self._route_to(self._call_recent)
+
+    def _recover(self, error: ValueError, row: Row, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        """After a guard has passed, and its entry has raised."""
+        call = Call(fun, args, kwargs)
+        if type(error) is WrongProgram:
+            self._stay_indirect()
+            error.__traceback__ = error.__cause__ = None  # its frames hold the arguments, in a cycle
+            return self._search(call)
+        if not error_kinds.is_device_mismatch(error) or isinstance(found := table.match(row.entry, call), Miss):
+            raise error
+        return relocation.with_host_copies(error, found).run()
+
+    # The slow route
+
+    def _search_and_link(self, missed: Row, hint: Hashable, call: Call) -> Any:
+        result = self._search(call)
+        with store.lock:  # so that an evicted row is not linked again
+            if self._recent is not None and self._recent is not missed:
+                table.remember(missed.followers, hint, self._recent)
+        return result
+
+    def _search(self, call: Call) -> Any:
+        is_nested = fresh.is_active()
+        if not (is_nested and self.transform.joins_outer_trace()):
+            with fresh.suspended() if is_nested else contextlib.nullcontext():
+                if (found := self._prepare(call)) is not None:
+                    return self._run(*found)
+        return self.transform.call_inline(call)
+
+    def _run(self, invocation: Invocation, was_traced: bool) -> Any:
+        with attribution.after_trace(invocation.entry.program if was_traced else None):
+            try:
+                with same_on_every_process():
+                    return invocation.run()
+            except ValueError as error:
+                return relocation.with_host_copies(error, invocation).run()
+
+    def prepare(self, call: Call) -> Invocation | None:
+        """All that a call does before its program runs. None if it must run inline."""
+        with fresh.suspended():
+            found = self._prepare(call)
+        return None if found is None else found[0]
+
+    def _prepare(self, call: Call) -> tuple[Invocation, bool] | None:
+        """Also says whether the call had to be traced."""
+        if (found := self.table.find(call)) is not None:
+            row, invocation = found
+            row.served += 1
+            if row.entry.expected is None:
+                self._recent = row
+            else:
+                self._get_compiler().verify(row.entry.expected, call)
+            return invocation, False
+        compiled = None if config.jit_is_disabled() else self._get_compiler().compile(call)
+        if compiled is None:
+            return None
+        if compiled.invocation.entry.guard is not None:
+            self._admit(compiled.invocation.entry)
+        self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
+        return compiled.invocation, True
+
+    def _get_compiler(self) -> "Compiler":
+        # Imported at the first miss, as it is most of the time that importing jaxstable would take.
+        from jaxstable.cache.compile import Compiler
+
+        if self._compiler is None:
+            self._compiler = Compiler(self.function, self.transform)
+        return self._compiler
+
+    def _admit(self, entry: Entry) -> None:
+        row = Row(entry)
+        with store.lock:
+            rows = self.table.rows
+            if rows and entry.program.accepts != rows[0].entry.program.accepts:
+                self._stay_indirect()
+            self.table.add(row)
+            if entry.expected is None:  # or else every hit must take the slow route, to be verified
+                self._recent = row
+            store.add_row(self, row)
+
+    def evict(self, row: Row) -> None:
+        self.table.remove(row)
+        if self._recent is row:
+            self._recent = None
+        self._route_to(self._call_recent)
+        self.function.note_eviction(row)
+
+
+def runner_of(fun: object, transform: Transform) -> Runner:
+    function = functions.function_of(fun)
+    key = type(transform), transform.key
+    runner = function.runners.get(key)
+    if runner is None:
+        with store.lock:
+            if len(function.runners) >= _MAX_RUNNERS:
+                function.runners = {each: kept for each, kept in function.runners.items() if kept.table.rows}
+            runner = function.runners.setdefault(key, Runner(function, transform))
+    return runner

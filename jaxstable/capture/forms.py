@@ -1,0 +1,209 @@
+"""The ways of making an object from its parts. None runs the object's own `__init__`."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxstable.capture import objects, rules
+from jaxstable.capture.layouts import COMPOSITES, known_layout
+from jaxstable.capture.objects import Contents
+from jaxstable.capture.sources import (
+    ATTR,
+    CLOSURE,
+    DEFAULTS,
+    GLOBALS,
+    ITEM,
+    KEYWORD_DEFAULTS,
+    PARTIAL_ARGS,
+    PARTIAL_FUNC,
+    PARTIAL_KEYWORDS,
+    Step,
+)
+from jaxstable.compat import pytrees
+
+Steps = tuple[Step, ...]
+_FUNCTION_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
+
+
+class MutableForm:
+    """An object that is made blank and filled in afterwards, so that its parts may refer to it."""
+
+    def blank(self) -> object:
+        raise NotImplementedError
+
+    def fill(self, steps: Steps, made: Any, *parts: object) -> None:
+        raise NotImplementedError
+
+
+class FixedForm:
+    """An object that is made from its finished parts."""
+
+    def make(self, steps: Steps, *parts: Any) -> object:
+        raise NotImplementedError
+
+
+Form = MutableForm | FixedForm
+
+
+@dataclasses.dataclass(frozen=True)
+class Instance(MutableForm):
+    """A list, dict, cell or instance of a plain class."""
+
+    cls: type
+
+    def blank(self) -> object:
+        if self.cls is types.CellType:
+            return types.CellType()
+        made = known_layout(self.cls).base.__new__(self.cls)
+        rules.for_class(self.cls).adopt(made)
+        return made
+
+    def fill(self, steps: Steps, made: object, *parts: object) -> None:
+        objects.overwrite(made, dict(zip(steps, parts)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Namespace(MutableForm):
+    """A copy of some globals, alone or as a module. Its parts are only the entries that differ."""
+
+    original: dict[str, object]
+    module_name: str | None = None
+
+    def blank(self) -> object:
+        if self.module_name is None:
+            return dict(self.original)
+        module = types.ModuleType(self.module_name)
+        vars(module).update(self.original)
+        return module
+
+    def fill(self, steps: Steps, made: object, *parts: object) -> None:
+        for step, part in zip(steps, parts):
+            objects.write(made, step, part)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenInstance(FixedForm):
+    """A tuple, frozenset or partial, or an instance of a subclass."""
+
+    cls: Any
+
+    def make(self, steps: Steps, *parts: object) -> object:
+        by_step = dict(zip(steps, parts))
+        if issubclass(self.cls, functools.partial):
+            made: Any = functools.partial.__new__(self.cls, len)
+            made.__setstate__((by_step[PARTIAL_FUNC], by_step[PARTIAL_ARGS], by_step[PARTIAL_KEYWORDS], None))
+        else:
+            items = [part for step, part in by_step.items() if step.how == ITEM]
+            made = known_layout(self.cls).base.__new__(self.cls, items)
+        for step, part in by_step.items():
+            if step.how == ATTR:
+                objects.write(made, step, part)
+        return made
+
+
+@dataclasses.dataclass(frozen=True)
+class Function(FixedForm):
+    """A function. A part at `GLOBALS`, if there is one, takes the place of `namespace`."""
+
+    code: types.CodeType
+    namespace: dict[str, object]
+    names: Mapping[str, object]
+    attributes: Mapping[str, object]
+
+    def make(self, steps: Steps, *parts: Any) -> object:
+        by_step = dict(zip(steps, parts))
+        namespace = by_step.pop(GLOBALS, self.namespace)
+        cells = tuple(cell for step, cell in by_step.items() if step.how == CLOSURE)
+        function = types.FunctionType(self.code, namespace, None, by_step.pop(DEFAULTS), cells)
+        function.__kwdefaults__ = by_step.pop(KEYWORD_DEFAULTS)
+        vars(function).update(self.attributes)
+        for name, value in self.names.items():
+            setattr(function, name, value)
+        for step, part in by_step.items():
+            if step.how == ATTR:
+                setattr(function, step.key, part)
+        return function
+
+
+@dataclasses.dataclass(frozen=True)
+class Remade(FixedForm):
+    """One of `layouts.COMPOSITES`, with the options of `model`."""
+
+    cls: type
+    model: object
+
+    def make(self, steps: Steps, *parts: object) -> object:
+        remake = COMPOSITES[self.cls].remake
+        assert remake is not None
+        return remake(self.model, *parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class PytreeNode(FixedForm):
+    """What JAX's rule for the class makes of the first part, its metadata, and the others, its children."""
+
+    cls: type
+
+    def make(self, steps: Steps, *parts: object) -> object:
+        return pytrees.unflatten_one_level(self.cls, parts[0], parts[1:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer(FixedForm):
+    """A new copy of a NumPy array. It has no parts."""
+
+    saved: np.ndarray
+
+    def make(self, steps: Steps, *parts: object) -> object:
+        return self.saved.copy()
+
+
+@dataclasses.dataclass(frozen=True)
+class Raised(FixedForm):
+    """An exception with the cause and traceback of `model`. Its parts are its `args` and attributes."""
+
+    model: BaseException
+
+    def make(self, steps: Steps, *parts: Any) -> object:
+        attributes = {step.key: part for step, part in zip(steps, parts)}
+        error = new_exception(type(self.model), attributes.pop("args"), attributes)
+        error.__cause__, error.__context__ = self.model.__cause__, self.model.__context__
+        error.__suppress_context__ = self.model.__suppress_context__
+        return error.with_traceback(self.model.__traceback__)
+
+
+def new_exception(cls: type, args: tuple, attributes: Mapping[str, Any]) -> BaseException:
+    """Runs no `__init__` of the user's, whose parameters need not be the exception's `args`."""
+    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error = builtin.__new__(cls, *args)
+    builtin.__init__(error, *args)
+    error.args = args
+    vars(error).update(attributes)
+    if "__notes__" in attributes:
+        error.__notes__ = list(attributes["__notes__"])
+    return error
+
+
+def form_of(value: Any) -> Form:
+    """How to make another like an exception, or like an object that `can_copy`."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        names = {name: getattr(value, name) for name in _FUNCTION_NAMES}
+        return Function(value.__code__, value.__globals__, names, dict(vars(value)))
+    if cls in COMPOSITES:
+        # Without options there is no need for the original, which may hold tracers.
+        return Remade(cls, value if COMPOSITES[cls].options else None)
+    if issubclass(cls, BaseException):
+        return Raised(value)
+    return Instance(cls) if objects.is_mutable(value) else FrozenInstance(cls)
+
+
+def parts_of(value: Any) -> Contents:
+    """The parts from which `form_of(value)` makes it."""
+    if not issubclass(type(value), BaseException):
+        return objects.contents(value)
+    return {Step(ATTR, name): part for name, part in {"args": value.args, **vars(value)}.items()}

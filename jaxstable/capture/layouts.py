@@ -1,0 +1,110 @@
+"""Where the instances of a class keep their state."""
+
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxstable import origins
+from jaxstable.capture.sources import ATTR, FUNC, READ, SELF, Step
+from jaxstable.compat import jits, pytrees
+from jaxstable.compat.classes import JitFunction
+
+_MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
+_SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+_BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, functools.partial, object)
+
+
+class Layout(NamedTuple):
+    """The state of an instance is the items of its base, its slots and its `__dict__`, and nothing else."""
+
+    base: Any  # the built-in class that it extends
+    slots: dict[str, Any]  # their descriptors, by name
+    has_dict: bool
+
+    @property
+    def is_mapping(self) -> bool:
+        return self.base in _MAPPINGS
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.base in _SEQUENCES
+
+    @property
+    def is_mutable(self) -> bool:
+        return self.base not in (tuple, frozenset, functools.partial)
+
+
+_layouts: weakref.WeakKeyDictionary[type, Layout | None] = weakref.WeakKeyDictionary()
+
+
+def layout_of(cls: type) -> Layout | None:
+    """None for a class whose instances keep state in C."""
+    try:
+        return _layouts[cls]
+    except KeyError:
+        layout = _find_layout(cls)
+        # Slot descriptors refer to their class, and would keep a short-lived one alive.
+        if layout is None or not layout.slots or not origins.is_local_definition(cls):
+            _layouts[cls] = layout
+        return layout
+    except TypeError:  # its metaclass does not hash
+        return _find_layout(cls)
+
+
+def known_layout(cls: type) -> Layout:
+    layout = layout_of(cls)
+    assert layout is not None, f"{cls} keeps its state in C"
+    return layout
+
+
+def _find_layout(cls: type) -> Layout | None:
+    if any(origins.is_extension_class(base) and base not in _BASES for base in cls.__mro__):
+        return None
+    slots: dict[str, Any] = {
+        name: member
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType and not name.startswith("__")
+    }
+    base = next(base for base in _BASES if issubclass(cls, base))
+    if base is collections.deque:
+        slots["maxlen"] = collections.deque.maxlen
+    return Layout(base, slots, cls.__dictoffset__ != 0)
+
+
+class Composite(NamedTuple):
+    """An immutable class, written in C or acting as a proxy, whose instances are made from a few other objects."""
+
+    steps: tuple[Step, ...]
+    # Makes another from the original and new parts. None if it cannot be copied.
+    remake: Callable[..., object] | None = None
+    # What else tells two instances apart, as a value that is safe to compare with `==`.
+    options: Callable[[Any], object] | None = None
+
+
+def referent(reference: weakref.ref) -> object:
+    return reference()
+
+
+_NAME = Step(ATTR, "__name__")
+COMPOSITES: dict[type, Composite] = {
+    types.MethodType: Composite((FUNC, SELF), lambda _, function, instance: types.MethodType(function, instance)),
+    JitFunction: Composite((Step(READ, jits.function_of),), jits.jit_like, jits.options_of),
+    property: Composite((Step(ATTR, "fget"), Step(ATTR, "fset"))),
+    staticmethod: Composite((FUNC,)),
+    classmethod: Composite((FUNC,)),
+    types.BuiltinMethodType: Composite((_NAME, SELF)),
+    types.MethodWrapperType: Composite((_NAME, SELF)),
+    types.MappingProxyType: Composite((Step(READ, dict),)),
+    jax.tree_util.PyTreeDef: Composite((Step(READ, pytrees.nodes_of),)),
+    weakref.ReferenceType: Composite((Step(READ, referent),)),
+}
+
+
+def options_reader(cls: type) -> Callable[[Any], object] | None:
+    return COMPOSITES[cls].options if cls in COMPOSITES else None

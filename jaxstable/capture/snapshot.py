@@ -1,0 +1,192 @@
+"""The result of a walk: every value that a call can read, and how it was reached."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxstable.capture import rules
+from jaxstable.capture.sources import (
+    ATTR,
+    CONTENTS,
+    DICT,
+    FUNC,
+    ITEM,
+    MEMBER,
+    METADATA,
+    SELF,
+    SLOT,
+    WRAPPED,
+    Source,
+    Step,
+)
+
+_UNSPOKEN_STEPS = (CONTENTS, FUNC, SELF, WRAPPED, DICT)
+
+
+class Kind(enum.Enum):
+    """How a value is compared, and whether the walk looks inside it."""
+
+    CONSTANT = enum.auto()  # compared by type and value
+    FLAT = enum.auto()  # a container of constants, compared in one go
+    IDENTITY = enum.auto()  # library code, a class or a sentinel
+    KNOWN = enum.auto()  # the one node through which the parts of such an object are read, wherever it was found
+    ALIAS = enum.auto()  # an object that was reached before
+    ARRAY = enum.auto()  # a captured JAX array, tracer or Ref
+    NUMPY = enum.auto()
+    FUNCTION = enum.auto()
+    CELL = enum.auto()
+    NAMESPACE = enum.auto()  # the globals of a module
+    MODULE = enum.auto()
+    METHOD = enum.auto()  # a function of a class, bound to the parent node
+    OBJECT = enum.auto()
+    OPAQUE = enum.auto()  # it keeps its state where Python cannot see it
+    INPUT = enum.auto()  # an array among the arguments
+    SCALAR = enum.auto()  # a Python scalar among the arguments
+    TREE = enum.auto()  # a pytree node among the arguments
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+class Node:
+    """One place that a call can read, the value that is there now, and what the code does with it.
+
+    Nodes form a tree, and a parent comes before its children in the snapshot. An object that is reached twice has its
+    children under the first node, which is the `target` of the second.
+    """
+
+    __slots__ = (
+        "children",
+        "depth",
+        "fixed",
+        "globals",
+        "is_converted",
+        "is_counted",
+        "is_direct",
+        "is_operand",
+        "kind",
+        "name",
+        "parent",
+        "source",
+        "stateful",
+        "step",
+        "target",
+        "value",
+        "whole",
+        "written",
+    )
+
+    def __init__(self, value: object, parent: "Node | None", step: Step, source: Source, name: str | None) -> None:
+        self.value: Any = value
+        self.parent = parent
+        self.step = step  # from the parent. It differs from the source's last only in a mapping with unusual keys
+        self.source = source
+        self.name = name  # what the user calls it, where that does not follow from the parent's name
+        self.kind = Kind.OPAQUE
+        self.target = self
+        self.children: dict[Step, Node] = {}
+        self.globals: list[Node] = []  # the entries of a namespace that this function or module gives access to
+        self.written: tuple[Step, ...] = ()  # the parts that the code assigns to
+        self.whole = False  # every part is read, so parts that come or go matter too
+        self.fixed = False  # it cannot be replaced in a copy of its parent
+        self.is_direct = True  # it flows only into JAX operations and arithmetic
+        self.is_operand = False  # of arithmetic, which Python may do by itself
+        self.is_converted = False  # to a Python or NumPy value, on some path through the code
+        self.stateful = False  # it is, or belongs to, an object whose rule `is_stateful`
+        self.is_counted = True  # by the budget of the walk
+        self.depth = 0
+        if parent is not None:
+            self.stateful = parent.stateful
+            self.is_counted = parent.is_counted and not parent.stateful
+            self.depth = parent.depth + 1
+
+    @property
+    def label(self) -> str:
+        """The expression by which the user would name this value."""
+        suffixes, node = [], self
+        while node.name is None and node.parent is not None:
+            suffixes.append(_suffix(node.parent.value, node.step))
+            node = node.parent
+        return (node.name or "") + "".join(reversed(suffixes))
+
+    def branches(self) -> list["Node"]:
+        """The children of a pytree node."""
+        return [child for step, child in self.children.items() if step != METADATA]
+
+    def note_write(self, step: Step) -> None:
+        if step not in self.written:
+            self.written += (step,)
+
+
+def _suffix(parent: object, step: Step) -> str:
+    how, key = step
+    if how == ITEM:
+        fields = getattr(type(parent), "_fields", None)
+        if fields and type(key) is int:
+            return f".{fields[key]}"
+        return f'["{key}"]' if type(key) is str else f"[{key!r:.40}]"
+    if how not in (ATTR, SLOT, MEMBER) or step in _UNSPOKEN_STEPS or step == rules.for_value(parent).value_slot:
+        return ""
+    return f".{key}"
+
+
+class Snapshot:
+    """Everything that a walk found. Unless there is an `obstacle`, a trace can depend on nothing else."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.roots: dict[Source, Node] = {}
+        self.obstacle: str | None = None  # why no guard can be built
+        self.consumable: Node | None = None  # an iterator or generator, which reading changes
+        self.scratch: set[Node] = set()  # cells whose changes mean nothing, and so are made on copies and dropped
+        self.library_modules: set[str] = set()  # the names of those whose code can be reached
+        self.over_budget = False
+        self.must_inline = False  # the call is part of a library's running method, and cannot be traced by itself
+        # What any of the code that was reached may do:
+        self.may_write = False
+        self.tests_identity = False
+        self.catches_errors = False
+        self.overloads_operators = False
+        self.evaluates_early = False  # with `jax.ensure_compile_time_eval`
+
+    def of_kind(self, *kinds: Kind) -> list[Node]:
+        return [node for node in self.nodes if node.kind in kinds]
+
+    def libraries(self) -> list[rules.LibraryRule]:
+        """The libraries whose settings the call may read."""
+        return [library for library in rules.libraries if library.may_be_used_by(self.library_modules)]
+
+    def rebinds_a_global_that_it_reads(self) -> bool:
+        namespaces = self.of_kind(Kind.NAMESPACE)
+        return any(step in node.children for node in namespaces for step in node.written)
+
+    def pinned(self) -> set[Node]:
+        """The nodes that the function also reaches through something that cannot be copied."""
+        return reachable([node for node in self.nodes if node.fixed], _held_by)
+
+    def holders(self, nodes: Iterable[Node]) -> set[Node]:
+        """These nodes, and all that must be copied in order to replace them."""
+        holders: dict[Node, list[Node]] = {}
+        for holder in self.nodes:
+            for node in _held_by(holder):
+                holders.setdefault(node, []).append(holder)
+        return reachable(nodes, lambda node: holders.get(node, ()))
+
+
+def _held_by(node: Node) -> list[Node]:
+    # Functions share a namespace, but each holds only the entries that it names.
+    if node.target.kind is Kind.NAMESPACE:
+        return []
+    if node.kind is Kind.ALIAS:
+        return [node.target]
+    return [child for child in node.children.values() if child.kind is not Kind.NAMESPACE] + node.globals
+
+
+def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    pending = list(start)
+    found = set(pending)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in found:
+                found.add(node)
+                pending.append(node)
+    return found

@@ -1,0 +1,63 @@
+"""What code does with a value, as `bytecode` reports it and the walk follows it."""
+
+import enum
+from typing import NamedTuple
+
+from jaxstable.capture.sources import ATTR, Step
+
+
+class Use(enum.Enum):
+    """One thing that is done with a value itself."""
+
+    WHOLE = enum.auto()  # anything may be done with it
+    CALLED = enum.auto()
+    OPERAND = enum.auto()  # of arithmetic or of an ordering
+    WRITTEN = enum.auto()  # assigned, or counted up, without the old value going anywhere
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+class DottedName(NamedTuple):
+    """A global or free variable, and the attributes after it."""
+
+    is_global: bool
+    parts: tuple[str, ...]
+
+
+class Usage:
+    """Everything that code does with one value. It may list more than really happens, and never less."""
+
+    __slots__ = ("aliases", "in_place", "name", "parts", "passed_to", "uses")
+
+    def __init__(self, *uses: Use, name: DottedName | None = None) -> None:
+        self.uses = set(uses)
+        self.name = name
+        self.in_place = False  # on the left of `+=` or the like
+        self.parts: dict[Step, Usage] = {}  # attributes and constant subscripts
+        self.aliases: list[Usage] = []  # local variables that it is assigned to
+        self.passed_to: list[tuple[DottedName, int | str]] = []  # callee, and position or keyword
+
+    def part(self, step: Step) -> "Usage":
+        if step not in self.parts:
+            name = None
+            if self.name is not None and step.how == ATTR:
+                name = DottedName(self.name.is_global, (*self.name.parts, step.key))
+            self.parts[step] = Usage(name=name)
+        return self.parts[step]
+
+    @property
+    def reading_uses(self) -> set[Use]:
+        """What is done with the value itself, apart from replacing it."""
+        return self.uses - {Use.WRITTEN}
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.parts or self.aliases or self.passed_to or self.reading_uses)
+
+    @property
+    def is_written(self) -> bool:
+        return Use.WRITTEN in self.uses
+
+
+WHOLE = Usage(Use.WHOLE)
+CALLED = Usage(Use.CALLED)

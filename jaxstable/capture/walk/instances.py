@@ -1,0 +1,198 @@
+"""Follows instances and containers: only the parts that the code names where that is safe, and otherwise all."""
+
+import collections
+import functools
+import types
+
+import jax
+
+from jaxstable import origins
+from jaxstable.capture import kinds, objects, rules, values
+from jaxstable.capture.layouts import COMPOSITES, Layout, known_layout
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import (
+    ALL_ITEMS,
+    ATTR,
+    FUNC,
+    ITEM,
+    KEYS,
+    PARTIAL_ARGS,
+    PARTIAL_FUNC,
+    PARTIAL_KEYWORDS,
+    SELF,
+    SLOT,
+    Step,
+)
+from jaxstable.capture.usage import CALLED, WHOLE, Usage, Use
+from jaxstable.capture.values import MISSING
+from jaxstable.capture.walk import arguments, functions
+from jaxstable.capture.walk.state import ARRAYS_PER_OBJECT, Demand, Walk
+from jaxstable.compat import jits
+from jaxstable.compat.classes import JitFunction
+
+_WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
+    list: ("append", "extend"),
+    set: ("add",),
+    collections.deque: ("append",),
+}
+_TALLIES = (collections.Counter, collections.defaultdict, collections.OrderedDict)
+_DESCRIPTIVE = {"__annotations__", "__doc__", "__type_params__", "__orig_class__", *jits.DESCRIPTIVE_ATTRIBUTES}
+_MAX_ITEMS_WITH_NODES = 8  # more constants than this are compared in one go
+
+
+def use_object(walk: Walk, demand: Demand) -> None:
+    node, usage, user = demand
+    cls, uses = type(node.value), usage.reading_uses
+    if cls is types.MethodType and not usage.parts:
+        function = walk.read_child(node, FUNC)
+        functions.call_with_self(walk, function, walk.read_child(node, SELF, None if node.depth else "self"))
+    elif cls in (functools.partial, jax.tree_util.Partial) and uses == {Use.CALLED} and not usage.parts:
+        callee = walk.read_child(node, PARTIAL_FUNC)
+        walk.demand(callee, CALLED)
+        functions.pass_bound_arguments(walk, node, PARTIAL_ARGS, callee)
+        functions.pass_bound_arguments(walk, node, PARTIAL_KEYWORDS, callee)
+    elif uses - {Use.CALLED} or not kinds.has_plain_attributes(node.value):
+        _read_whole(walk, node)
+        if cls is JitFunction:
+            _use_added_attributes(walk, demand)
+    else:
+        if uses:
+            _use_call(walk, node)
+        for step, part in usage.parts.items():
+            use_part = _use_item if step.how == ITEM else _use_attribute
+            if not use_part(walk, node, step, part, user):
+                _read_whole(walk, node)
+
+
+def _use_added_attributes(walk: Walk, demand: Demand) -> None:
+    """Those that the user has set on a jitted function, which are not among its contents."""
+    node, usage, user = demand
+    for step, part in usage.parts.items():
+        if step.how == ATTR and part.is_read and not hasattr(JitFunction, step.key):
+            walk.demand(walk.read_child(node, step, fixed=True), part, user)
+
+
+def _use_call(walk: Walk, node: Node) -> None:
+    cls = type(node.value)
+    method = objects.class_attribute(cls, "__call__")
+    if type(method) is types.FunctionType and not origins.is_library_function(method):
+        functions.call_with_self(walk, walk.child(walk.known(cls), Step(ATTR, "__call__"), method, fixed=True), node)
+    else:
+        _read_whole(walk, node)
+
+
+def _use_item(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
+    """Follow one item. Returns False if code that we cannot follow may run."""
+    cls = type(node.value)
+    is_tally = cls in _TALLIES and not usage.is_read
+    is_position = cls in (list, tuple) and type(step.key) is int and step.key >= 0
+    if not (cls is dict or is_tally or is_position):
+        return False
+    if usage.is_written:
+        node.note_write(step)
+    if usage.is_read:
+        walk.demand(walk.read_child(node, step), usage, user)
+    return True
+
+
+def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
+    """Follow one attribute. Returns False if code that we cannot follow may run."""
+    value, name = node.value, step.key
+    cls = type(value)
+    layout = known_layout(cls)
+    if name in _WRITE_ONLY_METHODS.get(cls, ()):
+        node.note_write(ALL_ITEMS)
+        return usage.uses == {Use.CALLED} or Use.WHOLE in usage.uses
+    member = objects.class_attribute(cls, name)
+    if name in layout.slots:
+        step = Step(SLOT, name)
+    elif type(member).__name__ == "_tuplegetter":
+        step = Step(ITEM, cls._fields.index(name))
+    elif type(member) is property and not usage.is_written:
+        holder = walk.child(walk.known(cls), step, member, fixed=True)
+        # What the getter returns escapes from it, and so is read whole.
+        functions.call_with_self(walk, walk.read_child(holder, Step(ATTR, "fget"), fixed=True), node)
+        return True
+    elif kinds.is_custom_descriptor(member):
+        return False
+    if usage.is_written:
+        if objects.overrides(cls, "__setattr__"):
+            return False
+        node.note_write(step)
+    if not usage.is_read:
+        return True
+    on_instance = step.how != ATTR or (layout.has_dict and name in objects.instance_dict(value))
+    if not on_instance and member is MISSING and hasattr(cls, "__getattr__"):
+        return False
+    if step not in node.children and not on_instance and type(member) is types.FunctionType:
+        walk.new_child(node, step, objects.read(value, step)).kind = Kind.METHOD
+    walk.demand(walk.read_child(node, step, fixed=not on_instance), usage, user)
+    return True
+
+
+def _read_whole(walk: Walk, node: Node) -> None:
+    if node in walk.read_whole:
+        return
+    walk.read_whole.add(node)
+    value = node.value
+    cls = type(value)
+    if cls in COMPOSITES:
+        for step, part in objects.contents(value).items():
+            walk.demand(walk.child(node, step, part), WHOLE)
+        return
+    rule, layout = rules.for_class(cls), known_layout(cls)
+    if not walk.is_for_branch and (barrier := rule.barrier(value)) is not None:
+        walk.snapshot.must_inline |= barrier.must_inline
+        walk.refuse(node, barrier.reason)
+        return
+    if cls not in (list, tuple, dict):
+        walk.demand_class_of(value)
+    if _is_too_large(walk, node, layout):
+        walk.refuse(node, f"has {layout.base.__len__(value):,} entries, too many to compare on every call")
+        node.whole = False  # nor to watch for writes
+        return
+    node.whole = True
+    if not node.children and (rule.table_attribute is not None or _is_flat(node)):
+        node.kind = Kind.FLAT
+    else:
+        _read_contents(walk, node, layout, rule)
+
+
+def _is_too_large(walk: Walk, node: Node, layout: Layout) -> bool:
+    if not node.is_counted or not (layout.is_mapping or layout.is_sequence):
+        return False
+    size = layout.base.__len__(node.value)
+    if size <= walk.max_objects:
+        return False
+    items = layout.base.values(node.value) if layout.is_mapping else layout.base.__iter__(node.value)
+    return size > walk.max_objects * ARRAYS_PER_OBJECT or not values.is_array(next(iter(items)))
+
+
+def _is_flat(node: Node) -> bool:
+    value = node.value
+    if type(value) not in (list, dict, set) or (len(value) <= _MAX_ITEMS_WITH_NODES and not node.stateful):
+        return False
+    if type(value) is dict and not all(map(values.is_constant, value.values())):
+        return False
+    return all(map(values.is_constant, value))
+
+
+def _read_contents(walk: Walk, node: Node, layout: Layout, rule: rules.ClassRule) -> None:
+    value = node.value
+    if layout.is_mapping and not all(map(values.is_constant, layout.base.keys(value))):
+        walk.demand(walk.read_child(node, KEYS, fixed=True), WHOLE)
+    contents = objects.contents(value)
+    for name in layout.slots:
+        if name not in rule.hidden_attributes:
+            contents.setdefault(Step(SLOT, name), MISSING)  # an empty slot must stay empty
+    unread = rule.unread_attributes(value)
+    # Items come first, so that a position in `contents` is the position in the mapping too.
+    for position, (step, part) in enumerate(contents.items()):
+        if step.how == ATTR and (step.key in unread or step.key in _DESCRIPTIVE):
+            continue
+        if step == rule.value_slot and not walk.is_for_branch:
+            arguments.add_tree(walk, walk.new_child(node, step, part))
+        elif step.how == ITEM and layout.is_mapping:
+            walk.demand(walk.entry(node, step.key, position, part), WHOLE)
+        else:
+            walk.demand(walk.child(node, step, part, fixed=layout.base in (set, frozenset)), WHOLE)

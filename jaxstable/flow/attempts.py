@@ -1,0 +1,151 @@
+"""One attempt to trace a function with control flow, and what to make of its failure."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+
+import jax
+
+from jaxstable import origins
+from jaxstable.capture import forms, rules
+from jaxstable.capture.calls import Call
+from jaxstable.compat import error_kinds
+from jaxstable.errors import ControlFlowError
+from jaxstable.flow import failures, runtime, session
+from jaxstable.flow.precautions import KeepNumbers, Precautions
+from jaxstable.flow.regions import decisions, function, region
+from jaxstable.flow.regions.function import TracedFunction
+from jaxstable.flow.session import Abandon, Construct, Limits, NeedsValue, Refusal, Session
+from jaxstable.tracing.driver import Correction
+
+_MAX_TRIED_ALONE = 6
+# Each is still JAX's own error too, for code that catches that.
+_CONVERSION_ERRORS: dict[type, type] = {
+    cls: type("ControlFlowError", (ControlFlowError, cls), {"__module__": "jaxstable"})
+    for cls in error_kinds.CONVERSION_ERRORS
+}
+
+
+class Attempts:
+    """Keeps the precautions from one attempt to the next. The driver decides whether there is a next."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._precautions = Precautions()
+        self._search: _NumberSearch | None = None
+
+    def apply(self, correction: Correction) -> None:
+        self._precautions.apply(correction)
+
+    def trace(
+        self, call: Call, python_scalars: Sequence[jax.Array], copied_arguments: Collection[int | str] | None
+    ) -> TracedFunction | Correction:
+        """Stage the call into the current trace. See `function.trace` for `copied_arguments`."""
+        current = Session(self._precautions, self._limits, sys._getframe())
+        current.python_numbers.update((id(scalar), scalar) for scalar in python_scalars)
+        try:
+            with _running(current):
+                return function.trace(call, runtime.rewritten(call.fun), copied_arguments)
+        except Abandon as abandon:
+            return abandon.correction
+        except RecursionError as error:
+            raise ControlFlowError(region.too_deep(str(_users_line(error)))) from None
+        except (Refusal, Exception) as error:
+            return self._after_error(error, current.tracing_numbers)
+
+    def _after_error(self, error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> Correction:
+        if self._search is None:
+            if not tracing_numbers or not _may_need_a_number(error):
+                raise _for_the_user(error) from error.__cause__
+            _add_note_about_loops(error, tracing_numbers)
+            self._search = _NumberSearch(error)
+        kept = self._search.next_choice(tracing_numbers)
+        if kept is None:
+            first = self._search.first_error
+            raise _for_the_user(first) from first.__cause__
+        places = ", ".join(sorted(construct.where for construct in kept))
+        return KeepNumbers(f"Python may need the value of a number that depends on the condition at {places}", kept)
+
+
+@contextlib.contextmanager
+def _running(current: Session) -> Iterator[None]:
+    outer, session.local.session = session.local.session, current
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(decisions.answering_bool)
+            # A library calls some methods from its own frames, where the rewriter cannot reach them.
+            for library in rules.libraries if outer is None else ():
+                stack.enter_context(library.rewriting_methods(_rewritten_if_active))
+            # Tracers of finished arms are kept on purpose, as names for those arms' outputs.
+            stack.enter_context(jax.check_tracer_leaks(False))
+            yield
+    finally:
+        session.local.session = outer
+        current.release_tracers()
+
+
+def _rewritten_if_active(method: Callable) -> Callable:
+    return runtime.rewritten(method) if session.is_active() else method
+
+
+class _NumberSearch:
+    """Python may have needed a number that a merge turned into a tracer. Try keeping each, then all."""
+
+    def __init__(self, first_error: BaseException) -> None:
+        self.first_error = first_error
+        self._is_loop: dict[Construct, bool] = {}  # for each construct that has traced numbers in any attempt
+        self._kept: frozenset[Construct] = frozenset()
+        self._choices = self._all_choices()
+
+    def next_choice(self, tracing_numbers: Mapping[Construct, bool]) -> frozenset[Construct] | None:
+        self._is_loop.update(tracing_numbers)
+        choice = next(self._choices, None)
+        if choice is not None:
+            self._kept = choice
+        return choice
+
+    def _all_choices(self) -> Iterator[frozenset[Construct]]:
+        for construct in reversed(list(self._is_loop)[-_MAX_TRIED_ALONE:]):
+            yield frozenset([construct])
+        # Loops come last, as one of traced length cannot do without its numbers. An attempt may reveal more of each.
+        for with_loops in (False, True):
+            while not self._constructs(with_loops) <= self._kept:
+                yield self._constructs(with_loops)
+
+    def _constructs(self, with_loops: bool) -> frozenset[Construct]:
+        return frozenset(construct for construct, is_loop in self._is_loop.items() if with_loops or not is_loop)
+
+
+def _may_need_a_number(error: BaseException) -> bool:
+    if isinstance(error, Refusal):
+        return isinstance(error, NeedsValue)
+    return failures.is_tracing_mistake(error) or error_kinds.is_from_jax(error)
+
+
+def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> None:
+    loops = [construct.where for construct, is_loop in tracing_numbers.items() if is_loop]
+    if loops and isinstance(error, Exception) and failures.is_tracing_mistake(error):
+        error.add_note(
+            f"A traced value decides how long the loop at {loops[-1]} runs, so the Python numbers that change in "
+            "it are traced too. Pass them only to JAX functions, such as jnp.sqrt in place of math.sqrt."
+        )
+
+
+def _for_the_user(error: BaseException) -> BaseException:
+    if isinstance(error, Refusal):
+        return ControlFlowError(*error.args).with_traceback(error.__traceback__)
+    if type(error) not in _CONVERSION_ERRORS:
+        return error
+    jaxs_first_line = str(error).partition("\n")[0]
+    message = (
+        f"{_users_line(error)}: Python needs the value of a traced array here, as float(), .item(), math, NumPy and "
+        f"assignment to a list item do. Use jax.numpy on it, and arrays in place of lists.\n{jaxs_first_line}"
+    )
+    converted = forms.new_exception(_CONVERSION_ERRORS[type(error)], (message,), vars(error))
+    return converted.with_traceback(error.__traceback__)
+
+
+def _users_line(error: BaseException) -> origins.Site:
+    """Where the error was raised, or failing that where the wrapper was called."""
+    sites = [site for site in origins.sites_of(error) if not origins.is_library_file(site.filename)]
+    return sites[-1] if sites else origins.user_site()

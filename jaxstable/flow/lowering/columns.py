@@ -1,0 +1,53 @@
+"""The outputs of a joined region, for each of which every path must give a value of one type."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
+
+from jaxstable.capture import values
+from jaxstable.flow.paths import Outcome
+from jaxstable.programs import jaxprs
+
+
+class LeafType(NamedTuple):
+    """A type to which the values of several paths can all be converted without change."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak_type: bool
+
+
+INT32 = LeafType((), np.dtype("int32"), weak_type=False)
+
+
+class Column(NamedTuple):
+    """One output of the joined program."""
+
+    type: LeafType
+    values: Mapping[Outcome, ArrayLike]  # where an outcome has none, the output is never used
+    axes: frozenset = frozenset()  # on which it varies across devices
+    sharding: NamedSharding | None = None
+
+    @classmethod
+    def of(cls, leaf_type: LeafType, by_outcome: Mapping[Outcome, ArrayLike]) -> "Column":
+        arrays = [value for value in by_outcome.values() if values.is_array(value)]
+        shardings = (jax.typeof(array).sharding for array in arrays)
+        split = next((sharding for sharding in shardings if any(axis is not None for axis in sharding.spec)), None)
+        return cls(leaf_type, by_outcome, frozenset().union(*map(jaxprs.varying_axes, arrays)), split)
+
+    def convert(self, value: ArrayLike | None, more_axes: frozenset = frozenset()) -> jax.Array:
+        """Give a value the type of this column. None becomes zeros."""
+        shape, dtype, weak_type = self.type
+        if value is None:
+            value = lax.full(shape, 0, dtype, sharding=self.sharding)
+        elif not values.is_array(value):
+            value = np.asarray(value).astype(dtype)
+        array = jaxprs.with_dtype(value, dtype, weak_type)
+        if self.sharding is not None and jax.typeof(value).sharding.spec != self.sharding.spec:
+            array = jax.reshard(array, self.sharding)
+        return jaxprs.vary(array, self.axes | more_axes)

@@ -1,0 +1,73 @@
+"""Runs a program with control flow, and reads which result or exception it has chosen."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jaxstable import origins
+from jaxstable.capture import values
+from jaxstable.compat import traces
+from jaxstable.errors import ControlFlowError
+from jaxstable.flow import failures
+from jaxstable.flow.host.executor import HostExecutor
+from jaxstable.flow.regions.function import TracedFunction
+from jaxstable.programs.program import Program
+from jaxstable.tracing.transform import Policy
+
+ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
+
+
+def differentiates_eagerly() -> bool:
+    """Whether nothing but `grad` and its kin is running, so that values are still concrete."""
+    *inner, last = traces.trace_stack()
+    return traces.is_evaluating(last) and all(map(traces.is_differentiating, inner))
+
+
+class FlowPolicy(Policy):
+    """Its selector is the position of the result, or the negated code of a failure. It keeps no tracer."""
+
+    def __init__(self, traced: TracedFunction, is_host_mode: bool, may_run_eagerly: bool) -> None:
+        self._failures = traced.failures
+        self._difference = traced.difference
+        self._result_count = len(traced.results)
+        self._is_host_mode = is_host_mode
+        self._needs_python_loop = traced.has_unbounded_loop and may_run_eagerly
+
+    def difference(self) -> str:
+        return self._difference
+
+    def executor(self, program: Program) -> Callable:
+        if not self._is_host_mode and self._result_count < 2:
+            return program.jitted
+        if program.host_executor is None:
+            program.host_executor = HostExecutor(program)
+        return program.host_executor
+
+    def runs_eagerly(self, operands: Sequence[object]) -> bool:
+        if traces.is_top_level():
+            return False
+        if self._is_host_mode and not differentiates_eagerly():
+            raise ControlFlowError(
+                f'{origins.user_site()}: mode="host" reads each predicate on the host, so it needs concrete inputs, '
+                'but this call is under jit, vmap, scan or shard_map. Use mode="auto" or mode="device".'
+            )
+        # Reverse mode cannot go through a while_loop, and would say so only after this call has returned.
+        return self._needs_python_loop and differentiates_eagerly() and any(map(values.is_tracer, operands))
+
+    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None) -> int:
+        if selector is None:
+            return 0
+        if values.is_tracer(selector):
+            if self._result_count > 1:
+                raise ControlFlowError(f"{self._difference} {ONE_SHAPE}, or call it outside jit, vmap and scan.")
+            if not self._result_count:
+                raise failures.inevitable(self._failures)
+            failures.raise_at_run_time(-selector, self._failures)
+            return 0
+        position = values.read_integer(selector)
+        if position >= 0:
+            return position
+        failure = self._failures[-position - 1]
+        if failure.shows_tracers and rerun is not None:
+            rerun()  # raises the same exception with the real values in it
+        raise failure.exception()

@@ -1,0 +1,138 @@
+"""The outermost region: a whole function, whose paths may return results that cannot be merged."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+
+import jax
+
+from jaxstable import origins
+from jaxstable.capture import rules
+from jaxstable.capture.calls import Call
+from jaxstable.capture.templates import Const
+from jaxstable.flow import failures, session
+from jaxstable.flow.failures import Failure
+from jaxstable.flow.lowering import devices, emit
+from jaxstable.flow.paths import Exit, Outcome
+from jaxstable.flow.regions import grouping
+from jaxstable.flow.regions.grouping import Groups
+from jaxstable.flow.regions.merge import Merge
+from jaxstable.flow.regions.mismatches import Mismatch
+from jaxstable.flow.regions.region import Region
+from jaxstable.flow.regions.scope import Scope
+from jaxstable.flow.session import Construct, Refusal
+from jaxstable.programs import jaxprs
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedFunction:
+    """What a function with control flow has left in the current trace."""
+
+    results: list[object]  # several if the paths return different shapes or structures, and none if all raise
+    index: jax.Array | None  # chooses among several results
+    code: jax.Array | None  # nonzero if a path raised
+    failures: list[Failure]
+    difference: str  # between the results
+    has_unbounded_loop: bool
+
+
+def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | str] | None) -> TracedFunction:
+    """Stage a call into the current trace, with `rewritten` in place of its function.
+
+    `copied_arguments` are the call's own copies, as under `jax.jit`. Without them, the call is part of the
+    caller's Python, and its writes may depend on the path.
+    """
+    current = session.current()
+    region = _region_of(call, rewritten, copied_arguments or ())
+    outcomes, merge = region.explore(), region.merger()
+    groups = grouping.group(outcomes, merge)
+    where = _where_paths_part(region, groups)
+    # Whichever result is chosen, the writes are made here and now. So with several results, they are merged apart.
+    writes, write_columns = None, []
+    if groups.has_index:
+        writes = _merge_only_writes(outcomes, merge, where)
+        write_columns = writes.columns(outcomes)
+        for outcome in outcomes:
+            outcome.writes.clear()
+        groups = grouping.group(outcomes, merge)
+    if copied_arguments is not None and groups.merges:
+        _refuse_outliving_writes(writes or groups.merges[0], where)
+
+    outputs, code = emit.join(region.paths, write_columns + groups.columns())
+    if writes is not None:
+        writes.realize(outputs[: len(write_columns)])
+    index, options = groups.split(outputs[len(write_columns) :])
+    results = [option.merge.realize(option.leaves) for option in options]
+    difference = groups.difference
+    if index is not None:
+        difference = f"{where}: the arms of this branch cannot be merged: {difference}."
+        index, code = _agree_on_result(index, code, difference)
+    if code is not None:
+        code = devices.earliest_failure(code, devices.untyped_axes() | jaxprs.varying_axes(code))
+    return TracedFunction(results, index, code, current.failures, difference, current.has_unbounded_loop)
+
+
+def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int | str]) -> Region:
+    def argument(key: int | str, value: object) -> object:
+        """Each path gets containers of its own, so that what it does to them is no write."""
+        return jax.tree.map(lambda leaf: leaf, value, is_leaf=rules.is_stateful) if key in copied_arguments else value
+
+    def run() -> Exit:
+        args = [argument(position, value) for position, value in enumerate(call.args)]
+        return Exit("return", rewritten(*args, **{name: argument(name, value) for name, value in call.kwargs.items()}))
+
+    scope = Scope([call.fun], (call.args, call.kwargs))
+    if scope.snapshot.consumable and not session.current().precautions.is_first_attempt:
+        raise Refusal(
+            f"{origins.user_site()}: this function must be traced more than once, and that would use up "
+            f"`{scope.snapshot.consumable.label}`. Read from it outside the function, and pass the value in."
+        )
+    return Region(Construct(str(origins.user_site())), scope, run)
+
+
+def _where_paths_part(region: Region, groups: Groups) -> str:
+    """The first decision at which two paths with different results go different ways."""
+    examples = {merge.outcomes[0] for merge in groups.merges[:2]}
+    paths = [path for path in region.paths if not examples.isdisjoint(path.outcomes)]
+    if len(paths) < 2:
+        paths = region.paths[:2]
+    partings = (a.where for a, b in zip(paths[0].decisions, paths[-1].decisions) if a.answer != b.answer)
+    return next(partings, region.construct.where)
+
+
+def _merge_only_writes(outcomes: list[Outcome], merge: Callable[[list[Outcome]], Merge], where: str) -> Merge:
+    try:
+        return merge([dataclasses.replace(outcome, value=Const(None)) for outcome in outcomes])
+    except Mismatch as mismatch:
+        raise _outliving_write(where, str(mismatch)) from None
+
+
+def _refuse_outliving_writes(merge: Merge, where: str) -> None:
+    path_dependent = session.current().path_dependent
+    for record in merge.records:
+        if record.node.stateful:
+            continue
+        name = f"`{record.node.label}`" if record.node.label else "a global variable"
+        what = f"what is written to {name} depends on this branch"
+        if any(record.target is target for target in merge.varying_targets):
+            raise _outliving_write(where, what)
+        if id(record.target) in path_dependent:
+            _, construct = path_dependent[id(record.target)]
+            raise _outliving_write(construct.where, what)
+
+
+def _outliving_write(where: str, what: str) -> Refusal:
+    holders = [library.state_holder for library in rules.libraries if library.state_holder]
+    return Refusal(
+        f"{where}: {what}, and it outlives the call. A compiled program cannot change Python objects on only "
+        f"some paths. Return the value instead, or keep it in {' or '.join([*holders, 'a jax.Ref'])}."
+    )
+
+
+def _agree_on_result(index: jax.Array, code: jax.Array | None, difference: str) -> tuple[jax.Array, jax.Array | None]:
+    problem = f"{difference} Devices can disagree on it, but their results must have one shape."
+    if jaxprs.varying_axes(index):
+        raise Refusal(problem)
+    if not devices.untyped_axes():
+        return index, code
+    shared, disagreement = devices.require_agreement(index, devices.untyped_axes(), problem)
+    return shared, failures.first_code(code, disagreement)

@@ -1,0 +1,199 @@
+"""Python loops: run as Python until a traced value decides whether they go on, and then rolled if that is possible."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+
+from jaxstable.flow import session
+from jaxstable.flow.paths import NEXT
+from jaxstable.flow.precautions import RollLoop
+from jaxstable.flow.regions import branching, decisions
+from jaxstable.flow.regions.branching import Block
+from jaxstable.flow.regions.choices import Choice, Ending, kinds_of
+from jaxstable.flow.regions.loop import DONE, Condition, Loop
+from jaxstable.flow.regions.rolling import CannotRoll, Rolling
+from jaxstable.flow.regions.scope import Scope
+from jaxstable.flow.session import Abandon, Construct, Refusal
+
+_MAX_PEELED = 2
+_MAX_RAISING = 8  # iterations that may raise, after which that counts as a traced exit
+_MAX_REPLAYED = 10
+_MAX_UNROLLED = 1024
+_MAX_UNROLLED_OF_UNKNOWN_LENGTH = 64  # such a loop is likely never to end
+_GOING_ON = frozenset({"next", "continue"})
+
+
+def _may_go_on(ending: Ending) -> bool:
+    return not kinds_of(ending).isdisjoint(_GOING_ON)
+
+
+def _settled(loop: Loop, ending: Ending) -> Ending:
+    """Decide here and now how an iteration has ended."""
+    return branching.resolve(loop.go_on(ending, lambda: NEXT))
+
+
+def finish(construct: Construct, ending: Ending, orelse: Block | None) -> Ending:
+    """The ending of the whole statement, from that of its loop."""
+    handlers: branching.Handlers = {"done": lambda _: orelse() if orelse else NEXT, "break": lambda _: NEXT}
+    return branching.then(construct, ending, handlers, [orelse] if orelse else [])
+
+
+class _Progress:
+    """Notices a loop whose test is Python's, but which only a traced value can end."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._session = session.local.session
+        self._path = self._session.path if self._session and session.is_active() else None
+        self._decision_count = len(self._path.decisions) if self._path else 0
+        self._raising_branches = self._session.raising_branches if self._session else 0
+        self._replayed = 0
+
+    def note_iteration(self) -> None:
+        """Each iteration may take a decision, as when a helper returns None until it succeeds.
+
+        Replay would never find the end of that. In a `while_loop`, those decisions stay within one iteration.
+        """
+        if self._path is None or len(self._path.decisions) == self._decision_count:
+            return
+        self._decision_count = len(self._path.decisions)
+        self._replayed += 1
+        construct = self._loop.construct
+        if self._replayed == _MAX_REPLAYED and construct not in session.current().precautions.rolled:
+            reason = f"each iteration of the loop at {construct.where} adds a path"
+            raise Abandon(RollLoop(reason, construct, is_on=True))
+
+    def must_roll(self, count: int) -> bool:
+        if self._session is None:
+            return False
+        if self._path is not None and self._session.precautions.rolled.get(self._loop.construct):
+            return True
+        # An exception on a traced condition may be the only way out.
+        has_raised = self._session.raising_branches > self._raising_branches
+        return self._loop.is_endless and count == _MAX_RAISING and has_raised
+
+
+def run(loop: Loop) -> Ending:
+    progress, count = _Progress(loop), 0
+    while True:
+        progress.note_iteration()
+        go = loop.test()
+        if type(go) is not bool or progress.must_roll(count):
+            return _run_traced(loop, go, count)
+        if not go:
+            return DONE
+        ending = loop.iterate()
+        stays_in_python = _GOING_ON | {"raise"} if count < _MAX_RAISING else _GOING_ON
+        count += 1
+        if isinstance(ending, Choice) and kinds_of(ending) <= stays_in_python:
+            ending = _settled(loop, ending)
+        if isinstance(ending, Choice):
+            return loop.go_on(ending, lambda: _run_traced(loop, loop.test(), count))
+        if not _may_go_on(ending):
+            return ending
+
+
+def run_unrolled(
+    loop: Loop, items: Iterator[object], body: Callable[[object], Ending], may_look_ahead: Callable[[Choice], bool]
+) -> Ending:
+    """Iterate over Python objects. After a traced exit, each further iteration is one more branch."""
+    ending: Ending = NEXT
+    for count, item in enumerate(items):
+        block = functools.partial(body, item)
+        step = dataclasses.replace(loop, body=block, reaches=[*loop.reaches, block])
+        if isinstance(ending, Choice):
+            _limit_unrolling(loop.construct, count, _MAX_UNROLLED)
+            ending = step.go_on(ending, block)
+        else:
+            ending = step.iterate()
+        if isinstance(ending, Choice) and (kinds_of(ending) <= _GOING_ON | {"raise"} or not may_look_ahead(ending)):
+            ending = _settled(loop, ending)
+        if not _may_go_on(ending):
+            return ending
+    return loop.go_on(ending, lambda: DONE)
+
+
+def _limit_unrolling(construct: Construct, count: int, limit: int) -> None:
+    if count > limit:
+        raise Refusal(
+            f"{construct.where}: this loop has a traced exit, and Python needs each of more than {limit} "
+            "iterations by itself. Loop over a range or an array, and use the index only with JAX arrays."
+        )
+
+
+def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside: Scope | None = None) -> Ending:
+    """The rest of a loop, after `count` iterations and a test that gave `go`.
+
+    The last `peeled` of those iterations were run only in the hope of rolling the rest. `outside` is from before them.
+    """
+    if go is False:
+        return DONE
+    decisions.require_own_trace()
+    precautions, construct = session.current().precautions, loop.construct
+    scope = Scope([*loop.reaches, loop.test, loop.body])
+    difference = scope.snapshot.obstacle or "Python needs the value of a number that changes in it"
+    if not scope.snapshot.obstacle and construct not in precautions.keeps_numbers:
+        try:
+            if construct not in precautions.keeps_objects or peeled:
+                return Rolling(loop, scope, go, count, outside).run()
+        except CannotRoll as error:
+            difference = str(error)
+        if peeled < _MAX_PEELED:
+            # A variable often gets its lasting type, or its first value, in the first iteration.
+            def rest() -> Ending:
+                return _run_traced(loop, loop.test(), count + 1, peeled + 1, outside or scope)
+
+            def peel() -> Ending:
+                return loop.go_on(loop.body(), rest)
+
+            return peel() if go is True else branching.branch(construct, go, [lambda: DONE, peel], scope)
+    return _run_without_rolling(loop, go, scope, difference)
+
+
+def _run_without_rolling(loop: Loop, go: Condition, scope: Scope, difference: str) -> Ending:
+    precautions, construct = session.current().precautions, loop.construct
+    if precautions.rolled.get(construct):
+        raise Abandon(RollLoop(f"the loop at {construct.where} cannot be rolled", construct, is_on=False))
+    if go is True:
+        may_end_in_python = loop.length is not None or construct in precautions.keeps_numbers
+        if may_end_in_python and not scope.snapshot.consumable:
+            return _as_branches(loop, difference)
+        if loop.length is not None:
+            return _by_replay(loop)
+    raise _cannot_compile(construct, difference)
+
+
+def _as_branches(loop: Loop, difference: str) -> Ending:
+    """Each iteration runs only where none before it has left the loop."""
+
+    def again() -> Ending:
+        go = loop.test()
+        if type(go) is not bool:
+            raise _cannot_compile(loop.construct, difference)
+        return loop.body() if go else DONE
+
+    limit = _MAX_UNROLLED_OF_UNKNOWN_LENGTH if loop.length is None else _MAX_UNROLLED
+    ending = loop.body()
+    for count in itertools.count():
+        if not _may_go_on(ending):
+            break
+        _limit_unrolling(loop.construct, count, limit)
+        ending = loop.go_on(ending, again)
+    return ending
+
+
+def _by_replay(loop: Loop) -> Ending:
+    while _may_go_on(ending := branching.resolve(loop.body())):
+        if not loop.test():
+            return DONE
+    return ending
+
+
+def _cannot_compile(construct: Construct, difference: str) -> Refusal:
+    between_iterations = difference.replace("on one path", "before an iteration").replace("on another", "after it")
+    return Refusal(
+        f"{construct.where}: a traced value decides how long this loop runs, so one iteration must serve for all, but "
+        f"{between_iterations}. Keep the shapes and types of its variables fixed, for example by filling a "
+        "preallocated array."
+    )

@@ -1,0 +1,263 @@
+"""Merges what several paths returned and wrote into one template, with a leaf for each value that differs."""
+
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxstable import origins
+from jaxstable.capture import forms, journal, layouts, objects, rules, values
+from jaxstable.capture.building import Builder
+from jaxstable.capture.journal import Record
+from jaxstable.capture.snapshot import Node
+from jaxstable.capture.sources import ITEM
+from jaxstable.capture.templates import Const, Leaf, Part, Parts, Template, Write
+from jaxstable.compat.classes import TraceState
+from jaxstable.flow import session
+from jaxstable.flow.lowering.columns import Column, LeafType
+from jaxstable.flow.paths import Outcome
+from jaxstable.flow.regions import leaf_types, mismatches, sketches, stand_ins
+from jaxstable.flow.regions.mismatches import Mismatch
+from jaxstable.flow.regions.sketches import Sketch, original_of
+from jaxstable.flow.session import Construct
+
+_PLAIN_DATA = (tuple, list, dict, types.CellType, types.SimpleNamespace, types.FunctionType)
+
+
+class Variation(NamedTuple):
+    """What one leaf of a merge is on each path."""
+
+    type: LeafType
+    values: Sequence[ArrayLike]  # one for each outcome
+    is_python_number: bool  # on some path, or a NumPy value
+
+
+class _Replacement(NamedTuple):
+    """Objects that existed before, for which a merged object stands in, and the construct that chose among them."""
+
+    construct: Construct
+    objects: list[object]
+
+
+class Merge:
+    """The common structure of some outcomes. Raises `Mismatch` if they have none.
+
+    Built with the leaves of any one outcome, its template gives what that outcome had. Making a merge changes nothing.
+    """
+
+    def __init__(
+        self,
+        construct: Construct,
+        outcomes: Sequence[Outcome],
+        is_local: Callable[[object], bool],
+        is_owned: Callable[[object], bool] = lambda _: False,
+    ) -> None:
+        """A value that `is_local` can leave only as a leaf. An object that `is_owned` may be replaced by a copy."""
+        self.construct = construct
+        self.outcomes = outcomes
+        self.kind = outcomes[0].kind
+        self.variations: list[Variation] = []
+        self.records: list[Record] = []  # of the objects that it writes
+        self.varying_targets: list[object] = []  # those of the objects whose new contents depend on the path
+        self._is_local = is_local
+        self._is_owned = is_owned
+        self._precautions = session.current().precautions
+        self._merged: dict[tuple[int, ...], Part] = {}  # by the identities of the objects, one on each path
+        self._partners: list[dict[Sketch, tuple[int, ...]]] = [{} for _ in outcomes]
+        self._replacements: dict[Sketch, _Replacement] = {}
+        self._kept: list[tuple[object, objects.Contents]] = []  # new objects that are used as they are
+        if any(outcome.kind != self.kind for outcome in outcomes):
+            raise Mismatch(mismatches.DIFFERENT_EXITS)
+        result = self._merge([outcome.value for outcome in outcomes], mismatches.RESULT, may_trace_numbers=True)
+        records = {identity: record for outcome in outcomes for identity, (record, _) in outcome.writes.items()}
+        self.template = Template(result, [self._write(record) for record in records.values()])
+
+    # Finding the template
+
+    def _write(self, record: Record) -> Write:
+        identity, label = id(record.target), record.node.label
+        unchanged = sketches.as_constants(record.read())
+        contents = [each.writes[identity][1] if identity in each.writes else unchanged for each in self.outcomes]
+        self.records.append(record)
+        if type(record.target) is np.ndarray:
+            buffers = [{step: original_of(part) for step, part in parts.items()} for parts in contents]
+            if any(journal.changed_steps(buffers[0], other) for other in buffers):
+                raise Mismatch(f"the NumPy array `{label}` is written on one path only")
+            return Write(Const(record.target), None, contents[0])
+        leaves_before = len(self.variations)
+        parts = self._merge_parts(contents, label, _may_trace_numbers_in(record.node), record.target)
+        if len(self.outcomes) > 1 and len(self.variations) > leaves_before:
+            self.varying_targets.append(record.target)
+        return Write(Const(record.target), record.steps, parts)
+
+    def _merge_parts(self, contents: Sequence[Parts], label: str, may_trace_numbers: bool, holder: object) -> Parts:
+        first = contents[0]
+        for other in contents[1:]:
+            if first.keys() != other.keys() or _item_order(first) != _item_order(other):
+                raise mismatches.between_contents(label, first, other, holder)
+        may_trace_numbers = may_trace_numbers and not isinstance(holder, set | frozenset)  # tracers do not hash
+        return {
+            step: self._merge(
+                [each[step] for each in contents], mismatches.label_of_part(label, step), may_trace_numbers
+            )
+            for step in first
+        }
+
+    def _merge(self, parts: Sequence[Part], label: str, may_trace_numbers: bool) -> Part:
+        """One value, from what it is on each path."""
+        originals = [original_of(part) for part in parts]
+        first = originals[0]
+        none_is_new = not any(isinstance(part, Sketch) for part in parts)
+        if none_is_new and not self._is_local(first) and all(values.is_same(each, first) for each in originals):
+            return Const(first)
+        if all(type(each) is TraceState for each in originals):
+            return Const(first)
+        if all(map(values.is_jax_value, originals)):
+            return self._merge_leaves(parts, label, may_trace_numbers)
+        if all(sketches.is_structure(each) and _is_same_sort(first, each) for each in originals):
+            return self._merge_objects(parts, label, may_trace_numbers)
+        raise mismatches.between_values(label, parts)
+
+    def _merge_leaves(self, parts: Sequence[Part], label: str, may_trace_numbers: bool) -> Leaf:
+        leaves = [original_of(part) for part in parts]
+        on_host = [leaf for leaf in leaves if not values.is_array(leaf)]
+        if on_host and (not may_trace_numbers or self.construct in self._precautions.keeps_numbers):
+            raise mismatches.between_values(label, parts)
+        if self.construct in self._precautions.keeps_objects and any(map(stand_ins.is_buffer, on_host)):
+            raise mismatches.about(label, "is a different NumPy array on each path, and is changed in place")
+        common = leaf_types.common_type(leaves)
+        if common is None:
+            raise mismatches.between_values(label, parts)
+        is_python_number = bool(on_host) or any(id(leaf) in session.current().python_numbers for leaf in leaves)
+        self.variations.append(Variation(common, leaves, is_python_number))
+        return Leaf(len(self.variations) - 1)
+
+    def _merge_objects(self, parts: Sequence[Part], label: str, may_trace_numbers: bool) -> Part:
+        key = tuple(id(part if isinstance(part, Sketch) else original_of(part)) for part in parts)
+        if key in self._merged:
+            return self._merged[key]
+        model = original_of(parts[0])
+        merged = self._merged[key] = Sketch(forms.form_of(model), original=model)
+        is_mutable = isinstance(merged.form, forms.MutableForm)
+        if is_mutable:
+            self._check_identities(parts, key, merged, label)
+        contents = [sketches.parts_of(part) for part in parts]
+        merged.parts = self._merge_parts(contents, label, may_trace_numbers and _may_hold_tracers(model), model)
+        is_one_object = all(original_of(part) is model for part in parts)
+        if is_one_object and merged not in self._replacements and _is_unchanged(merged):
+            self._merged[key] = Const(model)
+            if is_mutable:
+                self._kept.append((model, objects.contents(model)))
+        return self._merged[key]
+
+    def _check_identities(self, parts: Sequence[Part], key: tuple[int, ...], merged: Sketch, label: str) -> None:
+        """A new object must be shared in the same way on every path, and an old one must be watched."""
+        construct, replaced = self.construct, []
+        for part, partners, outcome in zip(parts, self._partners, self.outcomes):
+            value = original_of(part)
+            if isinstance(part, Sketch):
+                if partners.setdefault(part, key) != key:
+                    raise mismatches.about(label, "is shared with another variable on one path only")
+                if (earlier := stand_ins.find(value)) is not None:
+                    construct, replaced = earlier.construct, replaced + earlier.replaces
+                continue
+            must_be_kept = self.construct in self._precautions.keeps_objects and not self._is_owned(value)
+            if must_be_kept or id(value) in outcome.writes:
+                raise mismatches.about(label, "is a different object on each path, and is changed in place")
+            if not self._is_owned(value):
+                replaced.append(value)
+        if replaced:
+            self._replacements[merged] = _Replacement(construct, replaced)
+
+    # Using it
+
+    def columns(self, outcomes: Sequence[Outcome] | None = None) -> list[Column]:
+        """One for each leaf. `outcomes` are the paths' own, if this merge was made from altered copies of them."""
+        return [Column.of(each.type, dict(zip(outcomes or self.outcomes, each.values))) for each in self.variations]
+
+    def realize(self, leaves: Sequence[jax.Array]) -> object:
+        """Make the writes, with these values for the leaves, and return the result."""
+        for kept, contents in self._kept:  # a path that was given this one before may have changed it
+            if journal.changed_steps(contents, objects.contents(kept)):
+                objects.overwrite(kept, contents)
+        for variation, leaf in zip(self.variations, leaves, strict=True):
+            self._note_leaf(variation, leaf)
+        result, made = Builder(self.template).build_and_list(leaves)
+        for merged, (construct, replaced) in self._replacements.items():
+            stand_ins.watch(construct, made[merged], replaced)
+        return result
+
+    def _note_leaf(self, variation: Variation, leaf: jax.Array) -> None:
+        """Remember what Python had where there is now a tracer."""
+        current = session.current()
+        if variation.is_python_number:
+            current.python_numbers[id(leaf)] = leaf
+            if not all(map(values.is_array, variation.values)):
+                current.tracing_numbers.setdefault(self.construct, False)
+        earlier = list(filter(None, map(stand_ins.find, variation.values)))
+        buffers = [*filter(stand_ins.is_buffer, variation.values), *(x for each in earlier for x in each.replaces)]
+        if buffers:
+            stand_ins.watch(earlier[0].construct if earlier else self.construct, leaf, buffers)
+
+    def outline(self) -> Hashable:
+        """Equal for two merges whose leaves mean the same."""
+        numbers: dict[Part, int] = {}
+
+        def of_part(part: Part) -> Hashable:
+            if isinstance(part, Const):
+                return repr(part.value) if values.is_constant(part.value) else id(part.value)
+            if isinstance(part, Leaf):
+                return part, self.variations[part.position].type
+            if part in numbers:
+                return "seen", numbers[part]
+            numbers[part] = len(numbers)
+            return type(original_of(part)), of_parts(sketches.parts_of(part))
+
+        def of_parts(parts: Parts) -> Hashable:
+            return tuple((step, of_part(part)) for step, part in parts.items())
+
+        result = of_part(self.template.result)
+        return result, tuple((id(original_of(write.target)), of_parts(write.parts)) for write in self.template.writes)
+
+
+def _item_order(parts: Parts) -> list[object]:
+    return [step.key for step in parts if step.how == ITEM]
+
+
+def _is_unchanged(merged: Sketch) -> bool:
+    """Whether its original has just these parts now."""
+    now = forms.parts_of(merged.original)
+    if list(now) != list(merged.parts):
+        return False
+    return all(isinstance(part, Const) and part.value is now[step] for step, part in merged.parts.items())
+
+
+def _is_same_sort(a: object, b: object) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, BaseException) and isinstance(b, BaseException):
+        return origins.sites_of(a) == origins.sites_of(b)
+    if type(a) is types.FunctionType and type(b) is types.FunctionType:
+        return a.__code__ is b.__code__ and a.__globals__ is b.__globals__
+    read_options = layouts.options_reader(type(a))
+    return read_options is None or read_options(a) == read_options(b)
+
+
+def _may_hold_tracers(value: object) -> bool:
+    """Whether the Python numbers in it may become tracers. A library's object may need its own as they are."""
+    allowed = rules.for_value(value).may_trace_numbers
+    if allowed is not None:
+        return allowed
+    return type(value) in _PLAIN_DATA or not origins.is_library_class(type(value))
+
+
+def _may_trace_numbers_in(written: Node) -> bool:
+    node: Node | None = written
+    while node is not None:
+        if rules.for_value(node.value).may_trace_numbers is False:
+            return False
+        node = node.parent
+    return True

@@ -1,0 +1,67 @@
+"""What the code of a region can change, so that each path can start from the same state."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Sequence
+
+from jaxstable import settings
+from jaxstable.capture import journal, rules, walk
+from jaxstable.capture.journal import Journal
+from jaxstable.capture.snapshot import Kind
+from jaxstable.flow import failures, session
+from jaxstable.flow.paths import Exit, Outcome, Path
+from jaxstable.flow.regions import stand_ins
+from jaxstable.flow.regions.sketches import Sketcher
+from jaxstable.flow.session import Construct
+
+
+class Scope:
+    """The objects that some functions can reach. Unless its snapshot has an obstacle, they can change no others."""
+
+    def __init__(self, functions: Sequence[object], data: object = None, inherits: "Scope | None" = None) -> None:
+        self.snapshot = walk.snapshot_of_branch(functions, data, settings.max_walk())
+        self.journal = Journal(self.snapshot)
+        # The objects that exist before the code runs, by id.
+        self.known = {id(node.value): node.value for node in self.snapshot.nodes if node.kind is not Kind.CONSTANT}
+        self._variables: dict[int, str] = {}  # of the function in which the code stands, by the id of their cells
+        for function in functions:
+            if type(function) is types.FunctionType and session.RUNTIME in function.__code__.co_freevars:
+                self._variables.update(zip(map(id, function.__closure__ or ()), function.__code__.co_freevars))
+        if inherits is not None:
+            self.known.update(inherits.known)
+            self._variables.update(inherits._variables)
+            self.journal.extend(inherits.journal.records)
+        self._stateful = [each for each in self.journal.stateful_objects() if rules.for_value(each).can_update(each)]
+        self.may_be_caught = failures.may_be_caught()
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Lets the current trace change the objects, and afterwards takes back all that it did."""
+        owners = []
+        for stateful in self._stateful:
+            rule = rules.for_value(stateful)
+            owners += [(stateful, name, object.__getattribute__(stateful, name)) for name in rule.hidden_attributes]
+            rule.adopt(stateful)
+        try:
+            yield
+        finally:
+            journal.undo(self.journal.changes())
+            for stateful, name, owner in owners:
+                object.__setattr__(stateful, name, owner)
+
+    def outcome(self, exit: Exit, construct: Construct, path: Path) -> Outcome:
+        """Record how a path has ended. Variables that nothing reads again are left out."""
+        for library in rules.libraries:
+            library.tidy_up(self.journal.changes)
+        for stand_in in path.stand_ins:
+            stand_ins.require_unchanged(stand_in)
+        sketcher, dead = Sketcher(self.known), dict(construct.dead).get(exit.kind, ())
+        writes = {
+            id(change.record.target): (change.record, sketcher.parts(change.after))
+            for change in self.journal.changes()
+            if self._variables.get(id(change.record.target)) not in dead
+        }
+        value = sketcher.part(exit.value)
+        for tracer in sketcher.tracers:
+            path.export(tracer)
+        return Outcome(exit.kind, value, writes, sketcher.hidden_type)

@@ -1,0 +1,123 @@
+"""Finds the syntax tree of a function. Files get edited, so it counts only if it compiles to the live code."""
+
+import __future__
+
+import ast
+import contextlib
+import functools
+import inspect
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+from jaxstable.capture import rules
+
+
+class Definition(NamedTuple):
+    """Where a function is defined."""
+
+    node: ast.FunctionDef | ast.Lambda
+    class_name: str | None  # decides how private names are mangled
+    file: "SourceFile"
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from nested_code(inner)
+
+
+def future_flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def compile_quietly(tree: ast.Module, filename: str, flags: int) -> CodeType:
+    with warnings.catch_warnings(action="ignore"):  # the user has seen them once already
+        return compile(tree, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+
+class SourceFile:
+    """One text of a file, and the code objects that it is known to compile to."""
+
+    def __init__(self, filename: str, text: str) -> None:
+        self._filename, self._text = filename, text
+        with warnings.catch_warnings(action="ignore"):
+            self._tree = ast.parse(text, filename)
+        self.trusted: set[CodeType] = set()
+        self._tried: set[tuple[object, int]] = set()
+
+    def _ways_to_compile(self, code: CodeType) -> Iterator[tuple[object, list[ast.Module]]]:
+        """Each has a key by which it is remembered."""
+        yield "module", [self._tree]
+        # A notebook compiles a cell one statement at a time, which changes the bytecode of calls on imports.
+        yield "cell", [ast.Module([statement], []) for statement in self._tree.body]
+        for library in rules.libraries:
+            if (tree := library.rewritten_module(code, self._tree, self._text, self._filename)) is not None:
+                yield library, [tree]
+
+    def produces(self, code: CodeType) -> bool:
+        if code in self.trusted:
+            return True
+        flags = future_flags(code)
+        for way, trees in self._ways_to_compile(code):
+            if (way, flags) not in self._tried:
+                self._tried.add((way, flags))
+                for tree in trees:
+                    with contextlib.suppress(SyntaxError, ValueError):
+                        self.trusted.update(nested_code(compile_quietly(tree, self._filename, flags)))
+            if code in self.trusted:
+                return True
+        return False
+
+    def locate(self, code: CodeType) -> Definition | None:
+        matches = []
+        pending: list[tuple[ast.AST, str | None]] = [(self._tree, None)]
+        while pending:
+            node, class_name = pending.pop()
+            if isinstance(node, ast.FunctionDef | ast.Lambda) and _defines(node, code):
+                matches.append(Definition(node, class_name, self))
+            inside = node.name if isinstance(node, ast.ClassDef) else class_name
+            pending += [(child, inside) for child in ast.iter_child_nodes(node)]
+        return matches[0] if len(matches) == 1 else None
+
+
+def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
+    if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
+        return False
+    # A line may have several lambdas. This one must hold every instruction, and as many lambdas as the code does.
+    start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    spans = [((line, col), (end_line, end_col)) for line, end_line, col, end_col in code.co_positions() if end_col]
+    if not spans or not all(start <= first and last <= end for first, last in spans):
+        return False
+    inner_lambdas = sum(isinstance(inner, ast.Lambda) for inner in ast.walk(node.body))
+    return 1 + inner_lambdas == sum(inner.co_name == "<lambda>" for inner in nested_code(code))
+
+
+@functools.lru_cache(64)
+def _parsed(filename: str, text: str) -> SourceFile | None:
+    try:
+        return SourceFile(filename, text)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _cell_as_python(text: str) -> str:
+    for library in rules.libraries:
+        text = library.cell_as_python(text)
+    return text
+
+
+def find(code: CodeType, module_globals: dict[str, object]) -> Definition | None:
+    filename = code.co_filename
+    for _ in range(2):
+        text = "".join(linecache.getlines(filename, module_globals))
+        file = _parsed(filename, text) or _parsed(filename, _cell_as_python(text))
+        if file is not None and file.produces(code):
+            return file.locate(code)
+        linecache.checkcache(filename)  # the module may have been reloaded since the file was read
+    return None

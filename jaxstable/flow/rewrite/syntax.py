@@ -1,0 +1,68 @@
+"""Builds the pieces of syntax that rewritten code is made of."""
+
+import ast
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from jaxstable.flow.session import RUNTIME
+
+Statements: TypeAlias = list[ast.stmt]
+Literal: TypeAlias = str | bool | tuple | None
+
+
+def runtime(name: str) -> ast.expr:
+    return ast.Attribute(load(RUNTIME), name, ast.Load())
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def store(name: str) -> ast.Name:
+    return ast.Name(name, ast.Store())
+
+
+def constant(value: Literal) -> ast.expr:
+    return ast.Constant(value)  # type: ignore[arg-type]  # the compiler takes tuples too
+
+
+def call(name: str, *args: ast.expr | Literal) -> ast.expr:
+    """A call of a function of `runtime`."""
+    return ast.Call(runtime(name), [arg if isinstance(arg, ast.expr) else constant(arg) for arg in args], [])
+
+
+def parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def delayed(body: ast.expr) -> ast.expr:
+    thunk = ast.Lambda(parameters(), body)
+    return ast.copy_location(thunk, body) if hasattr(body, "lineno") else thunk
+
+
+def tuple_of(items: Iterable[ast.expr]) -> ast.expr:
+    return ast.Tuple(list(items), ast.Load())
+
+
+# Definitions are parsed, because their nodes have other fields in each version of Python.
+
+
+def function_definition(name: str, arguments: ast.arguments, body: Statements) -> ast.FunctionDef:
+    (node,) = ast.parse("def _(): pass").body
+    assert isinstance(node, ast.FunctionDef)
+    node.name, node.args, node.body = name, arguments, body
+    return node
+
+
+def class_definition(name: str, body: Statements) -> ast.ClassDef:
+    (node,) = ast.parse("class _: pass").body
+    assert isinstance(node, ast.ClassDef)
+    node.name, node.body = name, body
+    return node
+
+
+def last_name(node: ast.AST) -> str | None:
+    """`c` for the expressions `c` and `a.b.c`."""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else None

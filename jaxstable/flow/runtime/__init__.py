@@ -1,0 +1,32 @@
+"""What rewritten code calls. With concrete values, each function here does just what Python would."""
+
+from jaxstable.flow.paths import NEXT, Exit
+from jaxstable.flow.regions.branching import resolve
+from jaxstable.flow.runtime.branches import and_, assert_, assign, branch, chain, choose, finish, nothing, or_, sequence
+from jaxstable.flow.runtime.calls import callee, callee_item, format_with, rewritten
+from jaxstable.flow.runtime.exceptions import check_caught, context, exception, shown
+from jaxstable.flow.runtime.iterables import iterable
+from jaxstable.flow.runtime.loops import fold, for_loop, while_loop
+from jaxstable.flow.runtime.operators import as_index, compare, item
+from jaxstable.flow.runtime.scalars import (
+    arithmetic,
+    as_number,
+    check_update,
+    concrete,
+    exponent,
+    not_,
+    opposite,
+    power,
+    subject,
+    truth,
+)
+
+__all__ = [
+    "BREAK", "CONTINUE", "NEXT", "Exit", "and_", "arithmetic", "as_index", "as_number", "assert_", "assign", "branch",
+    "callee", "callee_item", "chain", "check_caught", "check_update", "choose", "compare", "concrete", "context",
+    "exception", "exponent", "finish", "fold", "for_loop", "format_with", "item", "iterable", "not_", "nothing",
+    "opposite", "or_", "power", "resolve", "rewritten", "sequence", "shown", "subject", "truth", "while_loop",
+]  # fmt: skip
+
+BREAK = Exit("break")
+CONTINUE = Exit("continue")

@@ -1,0 +1,45 @@
+"""The comparisons that generated guards call once their quick, inline test has failed."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxstable.capture import values
+from jaxstable.compat import traces
+from jaxstable.compat.classes import ArrayImpl, Aval
+
+_SMALL_ARRAY_BYTES = 256
+
+
+def argument_differs(value: object, aval: Aval) -> bool:
+    if type(value) is ArrayImpl and traces.interned_aval(value).shape != aval.shape:
+        return True  # the usual way to fail, and quick to see
+    is_input = values.is_array(value) or values.is_numeric_numpy(value) or type(value) is jax.ShapeDtypeStruct
+    return not is_input or jax.typeof(value) != aval
+
+
+def array_differs(value: object, aval: Aval) -> bool:
+    return not values.is_array(value) or jax.typeof(value) != aval
+
+
+def small_bytes(array: object) -> bytes | None:
+    if type(array) is not ArrayImpl or not array.is_fully_addressable or array.is_deleted():
+        return None
+    return np.asarray(array).tobytes() if array.nbytes <= _SMALL_ARRAY_BYTES else None
+
+
+def contents_differ(array: object, aval: Aval, contents: bytes | None) -> bool:
+    return contents is None or array_differs(array, aval) or small_bytes(array) != contents
+
+
+def items_differ(found: Collection, items: tuple) -> bool:
+    if len(found) != len(items):
+        return True
+    return not all(map(operator.is_, found, items)) and values.differs(tuple(found), items)
+
+
+def dict_differs(found: dict[Any, object], keys: tuple, items: tuple) -> bool:
+    return items_differ(found.keys(), keys) or items_differ(found.values(), items)

@@ -1,0 +1,106 @@
+"""Says why a call missed, as the difference between the facts of its plan and those of the nearest earlier one."""
+
+import enum
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jaxstable.capture import values
+from jaxstable.compat.classes import Aval
+
+
+class Topic(enum.Enum):
+    """What a fact is about. The value is the remedy for a change in it."""
+
+    SHAPE = "Pad to a fixed shape, or to a few bucket sizes, to reuse the program."
+    DTYPE = "Convert it to one dtype before the call."
+    WEAK_TYPE = "A Python scalar is weakly typed and a computed array is not. Start from jnp.asarray(value, dtype)."
+    SHARDING = "Place it the same way for every call with jax.device_put, or give in_shardings."
+    VALUE = "The trace depends on this value. If only JAX operations use it, make it a JAX array."
+    STRUCTURE = "Keep its type, keys and length the same from call to call."
+    CODE = "Different code needs its own trace. Define classes once, outside the loop."
+    CONTENTS = "Its contents could be read in Python. Pass it as an argument to have it traced."
+    SETTING = "Keep this setting the same from call to call."
+
+
+class Expectation(NamedTuple):
+    """What is expected of one value. Two are equal if the same values meet both."""
+
+    topic: Topic
+    text: str
+    detail: object = None  # tells apart values that read the same
+
+
+class ExpectedType(NamedTuple):
+    """What is expected of an input of the program. Its topic depends on which part of the type has changed."""
+
+    aval: Aval
+    is_python_scalar: bool = False
+
+    @property
+    def text(self) -> str:
+        text = values.type_text(self.aval.dtype, self.aval.shape)
+        return f"{text} (weak type)" if getattr(self.aval, "weak_type", False) else text
+
+
+class Fact(NamedTuple):
+    """An expectation, with the user's name for the value."""
+
+    label: str
+    expected: Expectation | ExpectedType
+
+
+# By source, or by name for a setting.
+Facts: TypeAlias = dict[Hashable, Fact]
+
+
+_MAX_LISTED = 5
+_MAX_REMEDIES = 2
+_TYPE_TOPICS = {"shape": Topic.SHAPE, "dtype": Topic.DTYPE, "weak_type": Topic.WEAK_TYPE, "sharding": Topic.SHARDING}
+_UNKNOWN = (
+    "the cause is unknown. Its arguments, captured values and settings look like those of an earlier "
+    "call; the call may be under another transformation, or reach a callback's own state."
+)
+
+
+def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
+    """What changed, and the remedy. Of the earlier calls that are equally near, the first counts."""
+
+    def changed_since(old: Facts) -> list[Hashable]:
+        return [key for key, fact in facts.items() if key in old and old[key].expected != fact.expected]
+
+    nearest = min(earlier, key=lambda old: len(changed_since(old)) + len(facts.keys() ^ old.keys()))
+    changes = [(nearest[key], facts[key]) for key in changed_since(nearest)]
+    if not changes:
+        return _UNKNOWN
+    listed = "; ".join(_describe(old, new) for old, new in changes[:_MAX_LISTED])
+    if len(changes) > _MAX_LISTED:
+        listed += f", and {len(changes) - _MAX_LISTED} more"
+    topics = list(dict.fromkeys(_topic(old.expected, new.expected) for old, new in changes))
+    return f"{listed}.\n" + " ".join(topic.value for topic in topics[:_MAX_REMEDIES])
+
+
+def _topic(old: Expectation | ExpectedType, new: Expectation | ExpectedType) -> Topic:
+    if isinstance(old, ExpectedType) and isinstance(new, ExpectedType):
+        for attribute, topic in _TYPE_TOPICS.items():
+            if getattr(old.aval, attribute, None) != getattr(new.aval, attribute, None):
+                return topic
+        return Topic.WEAK_TYPE  # one is a Python scalar
+    if isinstance(old, Expectation) and isinstance(new, Expectation) and old.topic is new.topic:
+        return new.topic
+    return Topic.STRUCTURE
+
+
+def _describe(old: Fact, new: Fact) -> str:
+    before, after = old.expected.text, new.expected.text
+    if before == after and isinstance(old.expected, ExpectedType) and isinstance(new.expected, ExpectedType):
+        topic = _topic(old.expected, new.expected)
+        before, after = _finer_text(old.expected, topic), _finer_text(new.expected, topic)
+    return f"{new.label}: {before} -> {after}" if before != after else f"{new.label}: another {after}"
+
+
+def _finer_text(expected: ExpectedType, topic: Topic) -> str:
+    """For types that have the same dtype and shape."""
+    if topic is Topic.SHARDING:
+        sharding = expected.aval.sharding
+        return f"sharding {sharding.spec} on mesh {dict(sharding.mesh.shape)}"
+    return "Python scalar" if expected.is_python_scalar else repr(expected.aval)

@@ -1,0 +1,134 @@
+"""What the checks of a plan expect, in words. Unlike the plan, these keep none of the user's objects alive."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import assert_never
+
+import numpy as np
+
+from jaxstable.capture import values
+from jaxstable.capture.sources import Source
+from jaxstable.compat import config
+from jaxstable.guards import plan
+from jaxstable.guards.explanation import Expectation, ExpectedType, Fact, Facts, Topic
+from jaxstable.guards.plan import Plan
+
+_MAX_SHOWN_ELEMENTS = 8
+
+
+def facts_of(guard_plan: Plan, labels: Mapping[Source, str]) -> Facts:
+    facts: Facts = {}
+    for check in guard_plan.checks:
+        if isinstance(check, plan.SurroundingsCheck):
+            facts.update(_settings_in(check))
+        elif (expected := _expected_by(check, labels)) is not None:
+            earlier = facts.get(check.source)
+            label = labels[check.source] if check.source in labels else labels[check.source.parent]
+            facts[check.source] = Fact(label, expected if earlier is None else _both(earlier.expected, expected))
+    return facts
+
+
+def settings_facts(settings: Mapping[str, object]) -> Facts:
+    return {name: Fact(name, Expectation(Topic.SETTING, f"{value!r:.200}")) for name, value in settings.items()}
+
+
+@functools.lru_cache(16)
+def _context_facts(check: plan.SameContext) -> Facts:
+    return settings_facts({**config.named_settings(check.context), "jax_default_prng_impl": check.prng_impl})
+
+
+def _settings_in(check: plan.SurroundingsCheck) -> Facts:
+    if isinstance(check, plan.SameContext):
+        return _context_facts(check)
+    if isinstance(check, plan.SameFlags):
+        return settings_facts(check.expected)
+    return {}
+
+
+def _both(first: Expectation | ExpectedType, second: Expectation | ExpectedType) -> Expectation:
+    """Such as "dict" and "with keys ['a']"."""
+    assert isinstance(first, Expectation) and isinstance(second, Expectation), "an input has one check"
+    text = second.text if second.topic is Topic.CODE else f"{first.text} {second.text}".strip()
+    return Expectation(second.topic, text, (first.detail, second.detail))
+
+
+def _expected_by(
+    check: plan.ValueCheck | plan.ContainerCheck | plan.ArrayCheck, labels: Mapping[Source, str]
+) -> Expectation | ExpectedType | None:
+    match check:
+        case plan.ArrayOfType() | plan.NumpyOfType():
+            return ExpectedType(check.aval)
+        case plan.ScalarOfType():
+            return ExpectedType(check.aval, issubclass(check.cls, values.PYTHON_SCALARS))
+        case plan.SameValue():
+            return _constant(check.expected)
+        case plan.IsAbsent():
+            return _constant(values.MISSING)
+        case plan.SameItems():
+            return _constant(list(check.items) if check.keys is None else dict(zip(check.keys, check.items)))
+        case plan.EqualTable():
+            return _constant(check.expected)
+        case plan.SameBuffer():
+            digest = hashlib.blake2b(check.saved.tobytes()).digest()
+            return Expectation(Topic.CONTENTS, _array_text(check.saved), digest)
+        case plan.SameArray():
+            return _array_contents(check)
+        case plan.SameObject():
+            return Expectation(Topic.CODE, _name_of(check.expected.get()), id(check.expected.get()))
+        case plan.SameCode():
+            code = check.expected
+            return Expectation(Topic.CODE, f"{code.co_qualname} (line {code.co_firstlineno})", code)
+        case plan.HasMembers():
+            return Expectation(Topic.CODE, f"class with {check.count} members")
+        case plan.SameAs():
+            # Which functions share their globals means nothing to the user.
+            name = labels[check.earlier]
+            return Expectation(Topic.STRUCTURE, f"the same object as {name}") if name else None
+        case plan.HasType():
+            return Expectation(Topic.STRUCTURE, check.expected.get().__name__, id(check.expected.get()))
+        case plan.SameOptions():
+            return Expectation(Topic.STRUCTURE, "", check.expected)
+        case plan.HasLength():
+            return Expectation(Topic.STRUCTURE, f"of length {check.length}")
+        case plan.Flattens():
+            return Expectation(Topic.STRUCTURE, f"of length {check.count}")
+        case plan.HasKeys() | plan.HasKeySet():
+            return None if check.keys is None else _names("keys", check.keys)
+        case plan.HasAttributes():
+            return _names("attributes", check.names)
+        case plan.HeldByProgram() | plan.BoundToParent():
+            return None
+        case _:
+            assert_never(check)
+
+
+def _constant(value: object) -> Expectation:
+    text = repr(value)
+    return Expectation(Topic.VALUE, text[:80], (type(value), hash(text)))
+
+
+def _names(noun: str, names: tuple) -> Expectation:
+    text = repr(list(names))
+    return Expectation(Topic.STRUCTURE, f"with {noun} {text:.80}" if names else "", hash(text))
+
+
+def _name_of(value: object) -> str:
+    for attribute in ("__qualname__", "__name__", "name"):
+        if name := getattr(value, attribute, None):
+            return str(name)
+    return type(value).__name__
+
+
+def _array_text(array: np.ndarray) -> str:
+    if array.size > _MAX_SHOWN_ELEMENTS:
+        return values.type_text(array.dtype, array.shape)
+    return " ".join(str(array).split())
+
+
+def _array_contents(check: plan.SameArray) -> Expectation:
+    aval = check.aval
+    if check.contents is None:
+        return Expectation(Topic.CONTENTS, values.type_text(aval.dtype, aval.shape), id(check.reference()))
+    array = np.frombuffer(check.contents, aval.dtype).reshape(aval.shape)
+    return Expectation(Topic.CONTENTS, _array_text(array), (aval, check.contents))

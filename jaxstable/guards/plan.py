@@ -1,0 +1,333 @@
+"""A guard as a list of typed checks over sources.
+
+To add a kind of check, define it here, emit it in `build`, and give it a case in `code` and in `facts`. Both
+end in `assert_never`, so mypy reports a case that is missing.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import CodeType, FunctionType
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxstable import origins
+from jaxstable.capture.rules import DefaultSigns
+from jaxstable.capture.sources import Source, Step
+from jaxstable.compat.classes import Aval
+from jaxstable.compat.pytrees import Flatten
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """One particular object. A class or function that may be made again is held weakly, so that it can die."""
+
+    holder: Any
+    is_weak: bool = False
+
+    @classmethod
+    def of(cls, value: object) -> "Identity":
+        if isinstance(value, type | FunctionType) and origins.is_local_definition(value):
+            return cls(weakref.ref(value), is_weak=True)
+        return cls(value)
+
+    def get(self) -> Any:
+        return self.holder() if self.is_weak else self.holder
+
+
+# Checks of the surroundings of a call
+
+
+@dataclasses.dataclass(frozen=True)
+class SameContext:
+    """JAX's trace context, and its default kind of random key."""
+
+    context: tuple
+    prng_impl: str
+
+
+@dataclasses.dataclass(frozen=True)
+class AtTopLevel:
+    """No transformation is running."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SameFlags:
+    """A library's live table of settings has these values, and with `is_whole` no others."""
+
+    table: Mapping[str, object]
+    expected: Mapping[str, object]
+    is_whole: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreadStateIsDefault:
+    """`read()` gives None. Where the `signs` hold, it need not be called."""
+
+    read: Callable[[], object]
+    signs: DefaultSigns | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Distinct:
+    """These sources hold `count` different objects. Two that have become one would behave differently."""
+
+    sources: tuple[Source, ...]
+    count: int
+
+
+# Checks of one value
+
+
+@dataclasses.dataclass(frozen=True)
+class SameObject:
+    """It is this very object."""
+
+    source: Source
+    expected: Identity
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldByProgram:
+    """It is the very object that a callback or derivative rule of the program will read."""
+
+    source: Source
+    expected: object
+
+
+@dataclasses.dataclass(frozen=True)
+class SameAs:
+    """It is the object that is at an earlier source too."""
+
+    source: Source
+    earlier: Source
+
+
+@dataclasses.dataclass(frozen=True)
+class SameValue:
+    """It is a constant that no code can tell from `expected`, or from one of the `equivalents`."""
+
+    source: Source
+    expected: object
+    equivalents: tuple[object, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class IsAbsent:
+    """There is no such attribute, item or variable."""
+
+    source: Source
+    in_plain_dict: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class HasType:
+    """Its class is exactly this."""
+
+    source: Source
+    expected: Identity
+
+
+@dataclasses.dataclass(frozen=True)
+class SameCode:
+    """It is a function with equal code."""
+
+    source: Source
+    expected: CodeType
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundToParent:
+    """It is a method of the object from which it was read."""
+
+    source: Source
+
+
+@dataclasses.dataclass(frozen=True)
+class SameOptions:
+    """`read(value)` is equal to `expected`, as for the options of a jitted function."""
+
+    source: Source
+    read: Callable[[Any], object]
+    expected: object
+
+
+# Checks of the shape of a container. Its parts have checks of their own
+
+
+@dataclasses.dataclass(frozen=True)
+class HasLength:
+    """A sequence or set has this many items. `base` is the built-in class to ask, if its own is a subclass."""
+
+    source: Source
+    length: int
+    base: type | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class HasKeys:
+    """A mapping has these keys in this order, and its values are at `steps`.
+
+    `keys` is None if they are not constants, and so have a source of their own. `base` is as for `HasLength`.
+    """
+
+    source: Source
+    keys: tuple | None
+    steps: tuple[Step, ...]
+    base: type[dict] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class HasKeySet:
+    """A dict has these keys in any order, as is enough for JAX, which sorts them."""
+
+    source: Source
+    keys: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class HasAttributes:
+    """The `__dict__` of an instance has these names, in this order if `is_ordered`."""
+
+    source: Source
+    names: tuple[str, ...]
+    is_ordered: bool
+    overrides_getattribute: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class HasMembers:
+    """The `__dict__` of a class has this many entries."""
+
+    source: Source
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Flattens:
+    """A registered pytree node has this many children."""
+
+    source: Source
+    flatten: Flatten
+    count: int
+
+
+# Checks of a whole container of constants
+
+
+@dataclasses.dataclass(frozen=True)
+class SameItems:
+    """A list, set or dict holds the same constants in the same order. Only a dict has `keys`."""
+
+    source: Source
+    keys: tuple | None
+    items: tuple
+
+
+@dataclasses.dataclass(frozen=True)
+class EqualTable:
+    """A dict of a library's, for which `==` is strict enough."""
+
+    source: Source
+    expected: Mapping[object, object]
+
+
+# Checks of inputs of the program, which may take any value of their type
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayOfType:
+    """An array with this abstract value. `cls` and `key_type` describe the one that was traced, for a quick check."""
+
+    source: Source
+    aval: Aval
+    cls: type
+    key_type: tuple | None  # of a typed random key
+    is_argument: bool  # a NumPy array or a `ShapeDtypeStruct` will do as well
+    checked_by_program: bool  # JAX's dispatch compares it too
+
+
+@dataclasses.dataclass(frozen=True)
+class NumpyOfType:
+    """A NumPy array with this shape and dtype, or as an argument any array with this abstract value."""
+
+    source: Source
+    aval: Aval
+    dtype: np.dtype
+    is_argument: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalarOfType:
+    """A scalar of this class, or with `accepts_arrays` any array with this abstract value."""
+
+    source: Source
+    aval: Aval
+    cls: type
+    accepts_arrays: bool
+
+
+# Checks of arrays whose contents are part of the program
+
+
+@dataclasses.dataclass(frozen=True)
+class SameBuffer:
+    """A NumPy array with the same type and bytes as this copy."""
+
+    source: Source
+    saved: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class SameArray:
+    """The same JAX array or, if it is small enough for `contents` to be kept, one with the same type and bytes."""
+
+    source: Source
+    reference: Callable[[], object]
+    aval: Aval
+    contents: bytes | None
+
+
+SurroundingsCheck: TypeAlias = SameContext | AtTopLevel | SameFlags | ThreadStateIsDefault | Distinct
+ValueCheck: TypeAlias = (
+    SameObject | HeldByProgram | SameAs | SameValue | IsAbsent | HasType | SameCode | BoundToParent | SameOptions
+)
+ContainerCheck: TypeAlias = (
+    HasLength | HasKeys | HasKeySet | HasAttributes | HasMembers | Flattens | SameItems | EqualTable
+)
+ArrayCheck: TypeAlias = ArrayOfType | NumpyOfType | ScalarOfType | SameBuffer | SameArray
+Check: TypeAlias = SurroundingsCheck | ValueCheck | ContainerCheck | ArrayCheck
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What must hold for a call to be like one that was traced.
+
+    The checks run in order. Those of an object come before those of its parts, so that reading a part never runs code
+    that the traced call did not run.
+    """
+
+    checks: Sequence[Check]
+    known: Mapping[Source, Identity]  # the objects from which the `KNOWN` sources start
+
+
+# What a guard hands to the program once its checks have passed
+
+
+@dataclasses.dataclass(frozen=True)
+class CopyOf:
+    """A copy of the NumPy array at a source. The CPU would share the caller's, which may change during the run."""
+
+    source: Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """An array that the entry keeps."""
+
+    array: jax.Array
+
+
+Operand: TypeAlias = Source | CopyOf | Stored

@@ -1,0 +1,7 @@
+"""Rules for the libraries that need them. Importing this registers them all, and imports none of the libraries."""
+
+from jaxstable.capture import rules
+from jaxstable.integrations import equinox, flax, ipython, linen, nnx, optax, pytest
+
+for _integration in (flax, linen, nnx, equinox, optax, pytest, ipython):
+    rules.register(*_integration.RULES)

@@ -1,0 +1,1 @@
+"""Jaxprs: making them, telling when two are the same program, and jitting one with its constants as inputs."""

@@ -1,0 +1,77 @@
+"""Making and searching jaxprs, and giving values the types that one expects."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxstable.compat import equations, jits, primitives, trace_caches, traces
+from jaxstable.compat.classes import Aval, ClosedJaxpr, Equation
+from jaxstable.programs import fresh
+
+
+def trace(function: Callable, *args: object) -> ClosedJaxpr:
+    """The closed jaxpr of a function that is used for nothing else."""
+    fresh.count_own_trace()
+    reductions_before = trace_caches.reduction_traces()
+    closed = None
+    try:
+        closed = jits.make_jaxpr(function, *args)
+        return closed
+    finally:
+        if trace_caches.reduction_traces() != reductions_before and (closed is None or _has_users_reduction(closed)):
+            fresh.count_hidden_trace()
+
+
+def _has_users_reduction(closed: ClosedJaxpr) -> bool:
+    return any(
+        equations.name_of(eqn) in primitives.REDUCTIONS and has_subjaxprs(eqn) for eqn in nested_equations(closed.eqns)
+    )
+
+
+def has_subjaxprs(eqn: Equation) -> bool:
+    return next(equations.subjaxprs(eqn), None) is not None
+
+
+def nested_equations(eqns: Sequence[Equation]) -> Iterator[Equation]:
+    """These equations and all those inside them."""
+    pending, seen = [eqns], set()
+    while pending:
+        for eqn in pending.pop():
+            yield eqn
+            for inner in equations.subjaxprs(eqn):
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner.eqns)
+
+
+def contains(eqns: Sequence[Equation], primitive: str) -> bool:
+    return any(equations.name_of(eqn) == primitive for eqn in nested_equations(eqns))
+
+
+def varying_axes(value: ArrayLike) -> frozenset:
+    """The mesh axes on which the type of this value lets it differ between devices."""
+    return traces.varying_axes_of_type(jax.typeof(value))
+
+
+def ordered(axes: frozenset) -> tuple:
+    """Mesh axes in an order that every process agrees on."""
+    return tuple(sorted(axes, key=str))
+
+
+def vary(value: jax.Array, axes: frozenset) -> jax.Array:
+    missing = axes - varying_axes(value)
+    return lax.pcast(value, ordered(missing), to="varying") if missing else value
+
+
+def with_dtype(value: ArrayLike, dtype: jax.typing.DTypeLike, weak_type: bool) -> jax.Array:
+    have = jax.typeof(value)
+    if (have.dtype, have.weak_type) == (dtype, weak_type):
+        return value  # type: ignore[return-value]  # JAX takes a NumPy value wherever it takes an array
+    return traces.set_weak_type(value, dtype, weak_type)
+
+
+def conform(value: ArrayLike, aval: Aval) -> jax.Array:
+    """Give a value the dtype, weak type and varying axes of `aval`."""
+    return vary(with_dtype(value, aval.dtype, aval.weak_type), traces.varying_axes_of_type(aval))

@@ -1,0 +1,211 @@
+"""Traces a call with as many of its values abstract as it allows."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+import jax
+import numpy as np
+
+from jaxstable.capture import values
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import Source
+from jaxstable.compat import primitives
+from jaxstable.programs import callbacks, fingerprint, jaxprs
+from jaxstable.programs.fingerprint import Fingerprint
+from jaxstable.tracing import arithmetic, driver, hoisting, memoised
+from jaxstable.tracing.attempt import Attempt, Recording
+from jaxstable.tracing.driver import Correction
+from jaxstable.tracing.effects import Effects
+from jaxstable.tracing.history import TraceHistory
+from jaxstable.tracing.request import Request
+from jaxstable.tracing.search import Concrete, Narrowing, Widening
+
+_MAX_NAMES_IN_REASON = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class ChooseValues(Correction):
+    """Leave just these values concrete."""
+
+    concrete: Concrete
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateConstants(ChooseValues):
+    """The same, and start or stop computing at once whatever does not depend on a tracer."""
+
+    is_on: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedCall:
+    """A recording that has passed every check."""
+
+    request: Request
+    recording: Recording
+    fingerprint: Fingerprint
+    corrections: Sequence[Correction]  # that it took to get there
+    top_level_only: bool  # under a transformation, the call would be traced in another way
+
+    def overwrote_a_const(self) -> bool:
+        """Whether the function wrote to a NumPy buffer that the jaxpr aliases, so that its value is lost."""
+        if self.request.snapshot.consumable is not None:
+            return False  # and there could be no second run
+        consts = [array.value for array in self.fingerprint.const_arrays if not values.is_array(array.value)]
+        buffers = self.recording.effects.changed_buffers()
+        return any(np.may_share_memory(buffer, const) for buffer in buffers for const in consts)
+
+
+def trace_call(request: Request, history: TraceHistory, inputs: Collection[Source] | None = None) -> TracedCall:
+    """With `inputs`, the first attempt replaces just those values by tracers."""
+    history.note_floats(request.snapshot)
+    try:
+        (recording, found), corrections = driver.drive(_CallStrategy(request, history, inputs))
+    finally:
+        memoised.drop_tracers(request.snapshot)
+    history.reads_back = recording.effects.read_back is not None
+    recording.effects.keep_tallies()
+    traces_integer_argument = request.transform.keeps_integers and any(
+        node.kind is Kind.SCALAR and hoisting.is_integer_scalar(node) for node in recording.arguments
+    )
+    depends_on_level = bool(found.rules) or traces_integer_argument or bool(_loop_bounds(recording))
+    return TracedCall(request, recording, found, corrections, request.top_level and depends_on_level)
+
+
+def _loop_bounds(recording: Recording) -> list[Node]:
+    """Captured integers that may have turned a differentiable loop into a `while_loop`."""
+    integers = list(filter(hoisting.is_integer_scalar, recording.captured))
+    return integers if integers and jaxprs.contains(recording.jaxpr.eqns, primitives.WHILE) else []
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    return ", ".join(sorted(f"`{node.label}`" for node in nodes)[:_MAX_NAMES_IN_REASON])
+
+
+class _CallStrategy:
+    """Decides, after each attempt, what the driver should try next.
+
+    After an error it searches: first it widens, then it narrows. A trace that raised nothing is then reviewed. The
+    corrections of the transform's own stager pass through, and start afresh with each choice of values.
+    """
+
+    def __init__(self, request: Request, history: TraceHistory, inputs: Collection[Source] | None) -> None:
+        self._request = request
+        self._history = history
+        self._captured = hoisting.candidates(request, history)
+        self._all = [*request.arguments, *self._captured]
+        if inputs is None:
+            self._concrete = hoisting.concrete_at_first(request, self._captured, history)
+        else:
+            self._concrete = frozenset(node for node in self._all if node.source not in inputs)
+        self._stager = request.transform.stager()
+        self._search: Widening | Narrowing | None = None
+        self._latest_effects: Effects | None = None
+        self._evaluates_constants = False
+        self._may_evaluate_constants = request.snapshot.consumable is None
+
+    def apply(self, correction: Correction) -> None:
+        if isinstance(correction, EvaluateConstants):
+            self._evaluates_constants, self._may_evaluate_constants = correction.is_on, False
+        if isinstance(correction, ChooseValues):
+            self._concrete = correction.concrete
+            self._stager = self._request.transform.stager()
+        else:
+            self._stager.apply(correction)
+
+    def attempt(self) -> tuple[Recording, Fingerprint] | Correction:
+        outcome = self._trace()
+        if isinstance(outcome, Correction):
+            return outcome
+        if isinstance(self._search, Narrowing):
+            if isinstance(outcome, Exception):
+                self._search.note_failure()
+            else:
+                self._search.note_success(outcome)
+            return self._narrow(self._search)
+        if isinstance(outcome, Exception):
+            return self._widen(outcome)
+        if isinstance(self._search, Widening):
+            self._search = Narrowing(self._search, self._concrete, outcome, self._all)
+            return self._narrow(self._search)
+        return self._review(outcome)
+
+    def _trace(self) -> Recording | Correction | Exception:
+        request = self._request
+        if self._latest_effects is not None:
+            self._latest_effects.undo()
+            memoised.drop_tracers(request.snapshot)
+        arguments = [node for node in request.arguments if node not in self._concrete]
+        captured = [node for node in self._captured if node not in self._concrete]
+        attempt = Attempt(request, arguments, captured, self._stager)
+        self._latest_effects = attempt.effects
+        try:
+            with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
+                return attempt.run()
+        except Exception as error:
+            return error
+
+    def _widen(self, error: Exception) -> Correction:
+        if not isinstance(self._search, Widening):
+            self._search = Widening(self._request, self._captured, self._concrete)
+        widening, reason = self._search, f"the trace raised {type(error).__name__}"
+        choice = widening.next_choice(self._concrete, error)
+        if choice is not None:
+            return ChooseValues(reason, choice)
+        self._search = None
+        if self._evaluates_constants:
+            return EvaluateConstants(reason, widening.start, is_on=False)
+        raise widening.error_for_the_user()
+
+    def _narrow(self, narrowing: Narrowing) -> tuple[Recording, Fingerprint] | Correction:
+        choice = narrowing.next_choice()
+        if choice is not None:
+            return ChooseValues(f"Python may not need {_names(narrowing.concrete - choice)}", choice)
+        self._search, self._concrete = None, narrowing.concrete
+        self._history.needed.update(node.source for node in narrowing.needed)
+        best = narrowing.best
+        if self._latest_effects is not None and self._latest_effects is not best.effects:
+            self._latest_effects.undo()
+            best.effects.redo()
+            self._latest_effects = best.effects
+        return self._review(best)
+
+    def _review(self, recording: Recording) -> tuple[Recording, Fingerprint] | Correction:
+        """Check a trace that raised nothing for the ways in which it can still be wrong."""
+        request, read_back = self._request, recording.effects.read_back
+        if read_back and (hoisted := self._still_hoisted()):
+            return self._keep(hoisted, f"it changes `{read_back.label}`, which it also reads")
+
+        on_host = {n: node for n, node in enumerate(recording.inputs) if node.kind in (Kind.CONSTANT, Kind.NUMPY)}
+        if on_host and (computed := arithmetic.computed_by_python(recording.jaxpr, on_host)):
+            self._history.needed.update(node.source for node in computed)
+            # Once one float needs a retrace, a single program with holes serves them all.
+            floats = [node for node in on_host.values() if node.kind is Kind.CONSTANT]
+            return self._keep([*computed, *floats], f"Python computes with {_names(computed)}")
+
+        if not request.top_level and (bounds := _loop_bounds(recording)):
+            return self._keep(bounds, f"{_names(bounds)} may bound a loop that is differentiated")
+
+        found = fingerprint.of(recording.jaxpr, len(recording.arguments), ignore_rules=request.top_level)
+        if self._callbacks_may_hold_stand_ins(recording, found) and (hoisted := self._still_hoisted()):
+            self._history.note_callbacks_capture(request.top_level)
+            return self._keep(hoisted, "a callback or derivative rule holds a captured value")
+
+        if self._may_evaluate_constants and recording.effects.cached_a_tracer():
+            # A table that is built at first use must be an array, or the next trace would read a dead tracer.
+            return EvaluateConstants("it stores a value that it has computed", self._concrete, is_on=True)
+        return recording, found
+
+    def _keep(self, nodes: Iterable[Node], reason: str) -> Correction:
+        return ChooseValues(reason, self._concrete.union(nodes))
+
+    def _still_hoisted(self) -> Concrete:
+        return hoisting.avoidable(self._request, self._captured) - self._concrete
+
+    def _callbacks_may_hold_stand_ins(self, recording: Recording, found: Fingerprint) -> bool:
+        code = found.callbacks if self._request.top_level else found.callbacks + found.rules
+        if not code:
+            return False
+        holdings = callbacks.Holdings(code, callbacks.mutable_nodes(self._request.snapshot))
+        return not holdings.is_complete or not recording.stand_in_ids.isdisjoint(holdings.objects)

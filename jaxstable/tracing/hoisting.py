@@ -1,0 +1,109 @@
+"""Which values may become inputs of the program. To hoist a captured value is to make it one."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstable.capture import rules, values
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.compat.classes import Aval
+from jaxstable.tracing.history import TraceHistory, is_float
+from jaxstable.tracing.request import Request
+
+
+def has_value(node: Node) -> bool:
+    """Whether Python could use this input's value, were it not traced."""
+    if node.kind is Kind.INPUT:
+        return isinstance(node.value, np.generic)
+    return not values.is_tracer(node.value) and type(node.value) is not jax.Ref
+
+
+def is_integral(node: Node) -> bool:
+    if values.is_python_scalar(node.value):
+        return isinstance(node.value, int)
+    return jnp.issubdtype(node.value.dtype, jnp.integer) or node.value.dtype == bool
+
+
+def is_integer_scalar(node: Node) -> bool:
+    if node.kind not in (Kind.SCALAR, Kind.ARRAY) or node.stateful or not has_value(node):
+        return False
+    return np.shape(node.value) == () and is_integral(node)
+
+
+def candidates(request: Request, history: TraceHistory) -> list[Node]:
+    """The captured values that the first attempt may hoist."""
+    snapshot = request.snapshot
+
+    def flows_into_jax(node: Node) -> bool:
+        may_meet_users_operator = node.is_operand and snapshot.overloads_operators
+        is_free = node not in request.pinned and node.source not in history.needed
+        return node.is_direct and is_free and not may_meet_users_operator
+
+    found = _jax_arrays(request)
+    if jax.distributed.is_initialized():
+        # What has varied so far may differ between processes, and their programs must not.
+        return found + [node for node in snapshot.nodes if is_float(node) and flows_into_jax(node)]
+    for node in snapshot.of_kind(Kind.NUMPY):
+        if node.value.ndim and values.is_numeric_numpy(node.value) and flows_into_jax(node):
+            found.append(node)
+    floats = [node for node in snapshot.nodes if is_float(node) and node.source in history.varying]
+    # If one of them needs a retrace anyway, a single program with holes serves them all.
+    return found + floats if all(map(flows_into_jax, floats)) else found
+
+
+def _jax_arrays(request: Request) -> list[Node]:
+    snapshot = request.snapshot
+    found = [node for node in snapshot.of_kind(Kind.ARRAY) if node not in request.pinned]
+    if snapshot.catches_errors:  # the trace would succeed, by another path, with a tracer in its place
+        found = [node for node in found if not node.is_converted or values.is_tracer(node.value)]
+    if snapshot.tests_identity:  # two tracers for one array would make `a is b` false
+        names = collections.Counter(id(node.value) for node in found if not node.is_direct)
+        found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]
+    return found
+
+
+def concrete_at_first(request: Request, captured: list[Node], history: TraceHistory) -> frozenset[Node]:
+    """Of the arguments and the candidates, those that the first attempt leaves as they are."""
+    snapshot = request.snapshot
+    concrete = {
+        node
+        for node in (*request.arguments, *captured)
+        if has_value(node) and (node.source in history.needed or _is_better_concrete(request, node))
+    }
+    for library in rules.libraries:
+        concrete.update(node for node in library.scalars_to_keep(snapshot) if node not in request.pinned)
+    needs_own_objects = history.reads_back or history.callbacks_capture(request.top_level)
+    if snapshot.obstacle or needs_own_objects or snapshot.rebinds_a_global_that_it_reads():
+        concrete |= avoidable(request, captured)
+    return frozenset(concrete)
+
+
+def _is_better_concrete(request: Request, node: Node) -> bool:
+    if node.kind is not Kind.SCALAR or node.stateful:
+        return False
+    transform = request.transform
+    # A second attempt would advance an iterator twice, so the first must be the one that works.
+    if request.snapshot.consumable is not None and not transform.carries_scalars:
+        return True
+    if transform.is_mapped and request.shardings.get(node) is None:
+        return True
+    return transform.keeps_integers and not request.top_level and is_integral(node)
+
+
+def avoidable(request: Request, captured: list[Node]) -> frozenset[Node]:
+    """The candidates that need not be hoisted. Without them, the function runs on the user's own objects."""
+
+    def is_on_explicit_mesh(node: Node) -> bool:
+        return node.kind is Kind.ARRAY and bool(jax.typeof(node.value).sharding.mesh.explicit_axes)
+
+    is_mapped = request.transform.is_mapped  # and `shard_map` refuses to capture such an array
+    return frozenset(node for node in captured if not node.stateful and not (is_mapped and is_on_explicit_mesh(node)))
+
+
+def may_swap_const(snapshot: Snapshot, node: Node) -> bool:
+    """Whether an array that was traced as a const can have had no other influence on the trace."""
+    aval = jax.typeof(node.value)
+    is_data = isinstance(aval, Aval) and aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.inexact)
+    return is_data and node.is_direct and not snapshot.evaluates_early and not snapshot.overloads_operators

@@ -1,0 +1,83 @@
+"""Spreads a pytree prefix of shardings, or of partition specs, over the arrays of a call."""
+
+from collections.abc import Hashable, Iterator
+
+import jax
+
+from jaxstable.capture import values
+from jaxstable.capture.snapshot import Kind, Node, reachable
+from jaxstable.compat import pytrees
+from jaxstable.tracing.transform import Shardings, Transform
+
+
+def is_leaf(prefix: Shardings) -> bool:
+    return prefix is None or not pytrees.is_node_class(type(prefix))
+
+
+def key_of(prefix: Shardings) -> Hashable:
+    """Identifies a prefix without its metadata, which may hold closures and has no effect on placement."""
+    if is_leaf(prefix):
+        return prefix
+    keys = tuple(sorted(prefix, key=repr)) if type(prefix) is dict else None
+    return type(prefix), keys, tuple(map(key_of, pytrees.children_of(prefix)))
+
+
+def split(prefix: Shardings, value: object, count: int, option: str) -> list[Shardings]:
+    """The prefix for each of the `count` children of a pytree node."""
+    if is_leaf(prefix):
+        return [prefix] * count
+    parts = pytrees.children_of(prefix)
+    if type(prefix) is not type(value) or len(parts) != count or (type(value) is dict and set(prefix) != set(value)):
+        raise _mismatch(prefix, value, option)
+    return parts
+
+
+def _mismatch(prefix: Shardings, value: object, option: str) -> ValueError:
+    found, given = (jax.tree.structure(tree, is_leaf=lambda x: x is None) for tree in (value, prefix))
+    return ValueError(
+        f"{option} must be a tree prefix of the value that it describes, but {given} is not one of {found}."
+    )
+
+
+def of_leaves(prefix: Shardings, value: object, option: str) -> Iterator[tuple[object, Shardings]]:
+    """Each leaf of a pytree, with its sharding."""
+    if is_leaf(prefix):
+        yield from ((leaf, prefix) for leaf in jax.tree.leaves(value))
+    elif not pytrees.is_node_class(type(value)):
+        raise _mismatch(prefix, value, option)
+    else:
+        children = pytrees.children_of(value)
+        for part, child in zip(split(prefix, value, len(children), option), children):
+            yield from of_leaves(part, child, option)
+
+
+def below(node: Node) -> set[Node]:
+    """A node and all that it holds, apart from the globals of its functions."""
+
+    def held_by(holder: Node) -> list[Node]:
+        return [child.target for child in holder.children.values() if child.kind is not Kind.NAMESPACE]
+
+    return reachable([node.target], held_by)
+
+
+def of_inputs(transform: Transform, nodes: list[Node]) -> dict[Node, Shardings]:
+    """The sharding of each node in these positional arguments, which are those that are not declared static."""
+    prefix, option = transform.in_shardings, f"in_{transform.shardings_word}"
+    if transform.takes_self and type(prefix) is tuple and len(prefix) == len(nodes) + 1:
+        prefix = prefix[1:]
+    if type(prefix) is tuple and len(prefix) != len(nodes):
+        # Arguments that are static without being declared need no entry, just like declared ones.
+        nodes = [node for node in nodes if any(map(values.is_jax_value, jax.tree.leaves(node.value)))]
+    pending = list(zip(nodes, split(prefix, tuple(node.value for node in nodes), len(nodes), option)))
+    found = {}
+    while pending:
+        node, prefix = pending.pop()
+        if is_leaf(prefix):
+            found.update(dict.fromkeys(below(node), prefix))
+        elif node.kind is Kind.TREE:
+            branches = node.branches()
+            pending += zip(branches, split(prefix, node.value, len(branches), option))
+        else:
+            by_leaf = {id(leaf): sharding for leaf, sharding in of_leaves(prefix, node.value, option)}
+            found.update({each: by_leaf.get(id(each.value)) for each in below(node)})
+    return found

@@ -1,0 +1,127 @@
+"""What a wrapper tells the cache: how to run the user's function under a trace, and with which options."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import jax
+
+from jaxstable.capture.calls import Call, Selection
+from jaxstable.capture.usage import CALLED, Usage
+from jaxstable.programs.program import Program
+from jaxstable.tracing.driver import Correction
+
+# A sharding or partition spec, None, or a pytree of those that is a prefix of some value.
+Shardings: TypeAlias = Any
+
+
+class Policy:
+    """How to run a program whose first output, the selector, chooses a result or a failure."""
+
+    def executor(self, program: Program) -> Callable:
+        """What to call in place of the program's own `jax.jit`."""
+        raise NotImplementedError
+
+    def runs_eagerly(self, operands: Sequence[object]) -> bool:
+        """Whether to call the plain function instead of the program."""
+        raise NotImplementedError
+
+    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None) -> int:
+        """The position of the result to return. `rerun` calls the plain function, if that is harmless."""
+        raise NotImplementedError
+
+    def difference(self) -> str:
+        """Why there are several results."""
+        raise NotImplementedError
+
+
+class Staged(NamedTuple):
+    """What a function returned under a trace. With a `policy`, there may be several results to choose from."""
+
+    results: Sequence[object]
+    selector: jax.Array | None = None
+    policy: Policy | None = None
+
+
+class Stager:
+    """Runs the function under our trace. One serves for all attempts that trace the same values."""
+
+    def __init__(self, transform: "Transform") -> None:
+        self._transform = transform
+
+    def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
+        """`python_scalars` are the tracers that stand for such arguments."""
+        return Staged([self._transform.call(call)])
+
+    def apply(self, correction: Correction) -> None:
+        """Take up a correction that `stage` returned."""
+        raise NotImplementedError
+
+
+class Transform:
+    """The behaviour of `stable_jit`, which the other wrappers override in part. It never changes once it is made.
+
+    Two transforms of one class with equal `key`s must behave alike, as they share their entries.
+    """
+
+    name = "stable_jit"
+    key: Hashable = ()
+    usage: Usage = CALLED  # of the object that is passed as `fun`
+    parameter_names: Sequence[str] | None = None  # where they are not those of `fun`
+    static = Selection()
+    donated = Selection()
+    in_shardings: Shardings = None
+    out_shardings: Shardings = None
+    shardings_word = "shardings"  # as in the names of the user's options
+    jit_options: Mapping[str, Hashable] = {}
+    # Whether the shardings are the specs of the function's own `shard_map`, into which captured arrays must be passed.
+    is_mapped = False
+    # Whether Python ints and bools stay Python under an outer trace, where they cost no compile.
+    keeps_integers = False
+    sees_scalars = False  # whether its stager treats the tracer of a Python scalar unlike that of an array
+    carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
+    takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
+    unbound: "Transform | None" = None  # of which this is the form for a method
+
+    def describe(self) -> dict[str, object]:
+        """The options by the names that the user knows, for explaining a miss."""
+        return {"the wrapper": self.name}
+
+    def decorator(self) -> Callable[[Callable], Callable]:
+        """The public function with these options. A pickled wrapper names only that."""
+        raise NotImplementedError
+
+    def bound(self) -> Self:
+        """The same options for a method, whose first argument has become part of the callable."""
+        bound = copy.copy(self)
+        bound.key, bound.unbound = (self.key, "bound"), self
+        bound.static, bound.donated = self.static.after_binding(), self.donated.after_binding()
+        bound.takes_self = 0 not in self.static
+        return bound
+
+    def without_option(self, name: str) -> Self:
+        reduced = copy.copy(self)
+        reduced.key = (self.key, "without", name)
+        reduced.jit_options = {key: value for key, value in self.jit_options.items() if key != name}
+        return reduced
+
+    def call(self, call: Call) -> Any:
+        """Run the function as it would run without jaxstable."""
+        return call.run()
+
+    def joins_outer_trace(self) -> bool:
+        """Whether this call is part of another wrapper's work, and so skips the cache."""
+        return False
+
+    def call_inline(self, call: Call) -> Any:
+        """Run the function with no cache and no trace of our own."""
+        return self.call(call)
+
+    def stager(self) -> Stager:
+        return Stager(self)
+
+    def enclose(
+        self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int
+    ) -> list[jax.Array]:
+        """Call `body`, which returns flat outputs and their shardings. Captured inputs follow the arguments."""
+        return body(*inputs)[0]
