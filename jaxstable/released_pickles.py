@@ -50,7 +50,7 @@ def _wrap_with(fun: Any, transform: _Jit) -> Callable:
 
 
 # Such a pickle also names `jaxstable.flow.session.Limits`, which is still there.
-_OLD_NAMES = {
+_OLD_NAMES: dict[str, dict[str, object]] = {
     "jaxstable.wrapper": {"wrap_with": _wrap_with},
     "jaxstable.options": {"Jit": _Jit},
     "jaxstable.dispatch": {"Dispatch": _Dispatch},

@@ -7,7 +7,15 @@ from typing import Any, overload
 from jaxstable.api.options import Jit, require_callable
 from jaxstable.api.wrapper import P, R, Shortcut, Wrapped, wrap, wrap_with
 
-_without_options = Shortcut(Jit(len, {}))
+
+class StableJit(Jit):
+    """`stable_jit` with some options."""
+
+    def decorator(self) -> Callable[[Callable], Callable]:
+        return functools.partial(stable_jit, **self.options)
+
+
+_without_options = Shortcut(StableJit(len, {}))
 
 
 @overload
@@ -38,4 +46,4 @@ def stable_jit(fun: Callable | None = None, /, **options: object) -> Any:
         if fun is None:
             return functools.partial(stable_jit, **options)
         require_callable(fun, "stable_jit")
-    return wrap_with(fun, Jit(fun, options)) if options else wrap(fun, _without_options.runner(fun))
+    return wrap_with(fun, StableJit(fun, options)) if options else wrap(fun, _without_options.runner(fun))

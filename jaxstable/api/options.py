@@ -1,10 +1,8 @@
 """The options of `jax.jit`, checked once at decoration."""
 
-import functools
 import inspect
 from collections.abc import Callable, Hashable
 
-import jaxstable
 from jaxstable import origins
 from jaxstable.capture.calls import Keywords, Selection
 from jaxstable.compat import jits, originals
@@ -29,7 +27,7 @@ def _frozen(value: Hashable | dict) -> Hashable:
 
 
 class Jit(Transform):
-    """`stable_jit` with some options. They are checked against `fun`, which is not kept."""
+    """The options of `jax.jit`. They are checked against `fun`, which is not kept."""
 
     def __init__(self, fun: Callable, options: Keywords) -> None:
         self.options = options
@@ -52,6 +50,3 @@ class Jit(Transform):
 
     def describe(self) -> dict[str, object]:
         return {**super().describe(), **dict.fromkeys(_OPTION_NAMES), **self.options}
-
-    def decorator(self) -> Callable[[Callable], Callable]:
-        return functools.partial(jaxstable.stable_jit, **self.options)

@@ -8,6 +8,7 @@ import wrapt
 
 from jaxstable.api.options import Jit
 from jaxstable.cache import relocation
+from jaxstable.cache.entry import Invocation
 from jaxstable.cache.runner import Runner, runner_of
 from jaxstable.capture import values
 from jaxstable.capture.building import Builder
@@ -28,14 +29,18 @@ def precompile(runner: Runner, call: Call) -> None:
         return
     entry = invocation.entry
     with same_on_every_process():
-        if entry.executor is not entry.program.jitted:
+        if entry.executor is entry.program.jitted:
+            _lower(invocation).compile()
+        else:
             entry.executor.precompile(*invocation.operands)  # type: ignore[attr-defined]
-            return
-        try:
-            lowered = entry.program.jitted.lower(*invocation.operands)
-        except ValueError as error:
-            lowered = entry.program.jitted.lower(*relocation.with_host_copies(error, invocation).operands)
-        lowered.compile()
+
+
+def _lower(invocation: Invocation) -> jax.stages.Lowered:
+    jitted = invocation.entry.program.jitted
+    try:
+        return jitted.lower(*invocation.operands)
+    except ValueError as error:
+        return jitted.lower(*relocation.with_host_copies(error, invocation).operands)
 
 
 def eval_shape(runner: Runner, call: Call) -> Any:

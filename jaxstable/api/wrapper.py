@@ -2,17 +2,17 @@
 
 import copy
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Hashable
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
 import wrapt
 
 from jaxstable import origins
-from jaxstable.api import stages
 from jaxstable.cache import functions
 from jaxstable.cache.functions import CacheInfo
 from jaxstable.cache.runner import Runner, runner_of
@@ -101,7 +101,7 @@ class Wrapper(wrapt.BaseObjectProxy):
 
     def trace(self, /, *args: object, **kwargs: object) -> Any:
         """Trace for these arguments, like `jax.jit(...).trace`. Captured values are fixed as they are now."""
-        return stages.trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        return _stages().trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def lower(self, /, *args: object, **kwargs: object) -> Any:
         """Lower for these arguments, like `jax.jit(...).lower`. Captured values are fixed as they are now."""
@@ -109,11 +109,11 @@ class Wrapper(wrapt.BaseObjectProxy):
 
     def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
         """The shapes and dtypes of the result, without compiling or running anything."""
-        return stages.eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        return _stages().eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def precompile(self, /, *args: object, **kwargs: object) -> None:
         """Compile all that a call with such arguments can need. Arrays may be `jax.ShapeDtypeStruct`s."""
-        stages.precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        _stages().precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def clear_cache(self) -> None:
         """Forget the programs and counters of this function, for all its wrappers."""
@@ -128,6 +128,11 @@ class Wrapper(wrapt.BaseObjectProxy):
         """Why the latest miss of this function happened, and what to change."""
         related = self._self_runner.related_functions()
         return next((function for function in related if function.reason), related[0]).explain()
+
+
+def _stages() -> ModuleType:
+    """Imported at first use, like all that only a miss needs."""
+    return importlib.import_module("jaxstable.api.stages")
 
 
 _set_runner, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_runner", "__call__"))
@@ -173,7 +178,7 @@ class Shortcut:
         return runner
 
 
-def _options_of(wrapper: Wrapper) -> Hashable:
+def _options_of(wrapper: Wrapper) -> tuple:
     transform = wrapper._self_runner.transform
     return type(transform), transform.key
 

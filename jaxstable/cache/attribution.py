@@ -5,11 +5,10 @@ the thread while the call runs, so a hit pays nothing. A listener to JAX's compi
 """
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -53,8 +52,7 @@ class ProgramObserver:
             self.function.note_resharding(self._placement, before, was_traced)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Run:
+class _Run(NamedTuple):
     """A call of a program, or of a part of one, on JAX's slow path."""
 
     observer: ProgramObserver
@@ -114,8 +112,8 @@ def _listen_for_ever() -> None:
     events.listen(on_phase)
 
 
-def _sharding_text(operand: object) -> str:
-    if not values.is_array(operand) or not operand.committed:
+def _sharding_text(operand: Any) -> str:
+    if not getattr(operand, "committed", False):
         return "uncommitted, with no sharding"
     devices = sorted(device.id for device in operand.sharding.device_set)
     return f"sharding {getattr(operand.sharding, 'spec', 'whole')} on devices {devices}"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxstable.capture.sources import Source
-from jaxstable.capture.templates import Template
 from jaxstable.programs.program import Program
 from jaxstable.tracing.transform import Policy
 
 if TYPE_CHECKING:
+    from jaxstable.capture.templates import Template
     from jaxstable.guards.functions import Guard
 
 # Unless an entry is plain, its `execute` takes fun, args, kwargs and the given objects before the program's operands.
@@ -33,7 +33,7 @@ class Entry:
     program: Program
     executor: Callable  # the program's `jax.jit`, or what the policy runs in its place
     is_plain: bool  # `execute` is the executor itself
-    templates: Sequence[Template]  # of each result that the policy can choose
+    templates: Sequence["Template"]  # of each result that the policy can choose
     policy: Policy | None
     concrete_leaves: frozenset[int]  # the positions, among the leaves of the arguments, of those that were not traced
     stored_bytes: int  # in copies of NumPy arrays

@@ -19,7 +19,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
 
-    def execute(fun: Callable, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
+    def execute(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
         if policy is not None and policy.runs_eagerly(operands):
             return transform.call(Call(fun, args, kwargs))
         if updated_positions and not traces.is_top_level():

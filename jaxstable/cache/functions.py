@@ -66,7 +66,7 @@ class FunctionCache:
         self.name = code.co_name if code else getattr(owner, "__name__", "function")
         self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
         self.definition = f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
-        self.runners: dict[Hashable, Runner] = {}
+        self.runners: dict[tuple, Runner] = {}
         self.programs = ProgramCollection()
         self._reset_records()
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxstable.cache.entry import Invocation
+from jaxstable.capture import values
 from jaxstable.compat import error_kinds
 from jaxstable.compat.classes import ArrayImpl, KeyArray
 from jaxstable.programs.program import Signature
@@ -28,13 +29,13 @@ def apart_from_donated(operands: Sequence[object], signature: Signature) -> list
     """Copy the captured arrays that are also donated: XLA refuses to read a buffer that it may overwrite."""
     donated = {id(operands[position]) for position in signature.donated}
     arguments, captured = operands[: signature.argument_count], operands[signature.argument_count :]
-    return [*arguments, *(x.copy() if id(x) in donated and type(x) is ArrayImpl else x for x in captured)]
+    return [*arguments, *(x.copy() if id(x) in donated and values.is_concrete_array(x) else x for x in captured)]
 
 
 def _is_movable(array: object) -> TypeGuard[jax.Array]:
-    if type(array) is ArrayImpl or type(array) is KeyArray:
-        return array.committed and array.is_fully_addressable
-    return False
+    if not values.is_array(array) or type(array) not in (ArrayImpl, KeyArray):
+        return False
+    return array.committed and array.is_fully_addressable
 
 
 def _host_copy(array: jax.Array) -> jax.Array | np.ndarray:

@@ -63,7 +63,7 @@ class Runner:
     def _route_to(self, route: Callable) -> None:
         self.call.__setstate__((route, (), None, None))  # type: ignore[attr-defined]
 
-    def _call_recent(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
+    def _call_recent(self, fun: object, /, *args: object, **kwargs: object) -> Any:
         row = self._recent
         if row is None:
             return self._search(Call(fun, args, kwargs))
@@ -80,7 +80,7 @@ class Runner:
             return result
         return self._recover(failure, row, fun, args, kwargs)
 
-    def _call_follower(self, missed: Row, miss: Miss, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+    def _call_follower(self, missed: Row, miss: Miss, fun: object, args: tuple, kwargs: Keywords) -> Any:
         """Try the row that took the call when this guard last failed in this way."""
         hint = miss.hint()
         row = missed.followers.get(hint)
@@ -103,7 +103,7 @@ class Runner:
             if row is self._recent:
                 self._route_to(row.direct_form(on_error=self._recover, on_miss=self._leave_direct))
 
-    def _leave_direct(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+    def _leave_direct(self, fun: object, args: tuple, kwargs: Keywords) -> Any:
         self._route_to(self._call_recent)
         return self._call_recent(fun, *args, **kwargs)
 
@@ -112,7 +112,7 @@ class Runner:
         self._is_uniform = False
         self._route_to(self._call_recent)
 
-    def _recover(self, error: ValueError, row: Row, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+    def _recover(self, error: ValueError, row: Row, fun: object, args: tuple, kwargs: Keywords) -> Any:
         """After a guard has passed, and its entry has raised."""
         call = Call(fun, args, kwargs)
         if type(error) is WrongProgram:

@@ -1,6 +1,7 @@
 """Runs a template. It is prepared once as a straight list of actions, so that a build is quick and never recurses."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -21,22 +22,22 @@ class Builder:
     """
 
     def __init__(self, template: Template) -> None:
-        schedule = list(_schedule(template))
+        schedule = _schedule(template)
         self._new = [task for task in schedule if isinstance(task, New)]
-        constants = [part for task in schedule for part in _inputs(task) if type(part) is Const]
-        if type(template.result) is Const:
-            constants.append(template.result)
-        self._start: list[object] = [None, *(const.value for const in constants), *(None for _ in self._new)]
+        used = [template.result, *[part for task in schedule for part in _inputs(task)]]
+        constants = [part for part in used if isinstance(part, Const)]
+        self._start: list[object] = [None, *[const.value for const in constants], *[None for _ in self._new]]
         self._places = {part: place for place, part in enumerate([*constants, *self._new], 1)}
         self._actions: list[tuple[Callable, Callable, int]] = []
         for new in self._new:
             if isinstance(new.form, MutableForm):
                 self._add(new.form.blank, (), self._places[new])
-        for task in schedule:
-            if isinstance(task, New):
-                self._add_new(task)
+        for sets_slots, tasks in itertools.groupby(schedule, _sets_one_slot):
+            if sets_slots:
+                self._add_slot_writes(list(tasks))
             else:
-                self._add_write(task)
+                for task in tasks:
+                    self._add_task(task)
         self._result = self._place(template.result)
 
     def build(self, leaves: Iterable[object], given: Sequence[object] = ()) -> Any:
@@ -66,24 +67,30 @@ class Builder:
         get_arguments = operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[n] for n in places]
         self._actions.append((function, get_arguments, destination))
 
-    def _add_new(self, new: New) -> None:
-        steps = tuple(new.parts)
-        if isinstance(new.form, MutableForm):
-            self._add(functools.partial(new.form.fill, steps), [new, *new.parts.values()])
+    def _add_task(self, task: New | Write) -> None:
+        steps = tuple(task.parts)
+        if isinstance(task, Write):
+            self._add(functools.partial(_write, task.steps, steps), _inputs(task))
+        elif isinstance(task.form, MutableForm):
+            self._add(functools.partial(task.form.fill, steps), [task, *task.parts.values()])
         else:
-            self._add(functools.partial(new.form.make, steps), new.parts.values(), self._places[new])
+            self._add(functools.partial(task.form.make, steps), task.parts.values(), self._places[task])
 
-    def _add_write(self, write: Write) -> None:
-        steps = tuple(write.parts)
-        sets_one_slot = len(steps) == 1 and steps == write.steps and steps[0].how == SLOT
-        # That is the usual write, made once for each parameter of a model.
-        function = _slot_setter(steps[0].key) if sets_one_slot else functools.partial(_write, write.steps, steps)
-        self._add(function, _inputs(write))
+    def _add_slot_writes(self, writes: Sequence[New | Write]) -> None:
+        """A model has one such write for each parameter, so a run of them is one action."""
+        names = [step.key for write in writes for step in write.parts]
+        self._add(functools.partial(_set_slots, names), [part for write in writes for part in _inputs(write)])
 
 
-def _slot_setter(name: str) -> Callable[[object, object], None]:
-    set_slot = object.__setattr__
-    return lambda target, value: set_slot(target, name, value)
+def _sets_one_slot(task: New | Write) -> bool:
+    if not isinstance(task, Write) or task.steps is None or len(task.steps) != 1:
+        return False
+    return task.steps[0].how == SLOT and task.steps[0] in task.parts
+
+
+def _set_slots(names: Sequence[str], *targets_and_values: object) -> None:
+    targets, new_values = targets_and_values[::2], targets_and_values[1::2]
+    list(map(object.__setattr__, targets, names, new_values))  # a loop in C
 
 
 def _write(watched: Steps | None, steps: Steps, target: object, *parts: object) -> None:
@@ -94,32 +101,38 @@ def _inputs(task: New | Write) -> list[Part]:
     return [*task.parts.values()] if isinstance(task, New) else [task.target, *task.parts.values()]
 
 
-def _schedule(template: Template) -> Iterator[New | Write]:
+def _schedule(template: Template) -> list[New | Write]:
     """Each object after its parts, and each write after what it stores."""
+    schedule: list[New | Write] = []
     visited: set[New] = set()
     for write in template.writes:
-        yield from _when_possible(list(_parts_first(write.parts.values(), visited)))
-        yield write
-    yield from _when_possible(list(_parts_first([template.result], visited)))
+        schedule += [*_parts_first(write.parts.values(), visited), write]
+    return [*schedule, *_parts_first([template.result], visited)]
 
 
-def _parts_first(roots: Iterable[Part], visited: set[New]) -> Iterator[New]:
+def _parts_first(roots: Iterable[Part], visited: set[New]) -> list[New]:
     """The objects that have not been visited, depth first."""
+    order: list[New] = []
+    has_shared_parts = False
     stack: list[tuple[New | None, Iterator[Part]]] = [(None, iter(roots))]
     while stack:
         holder, parts = stack[-1]
         for part in parts:
-            if isinstance(part, New) and part not in visited:
+            if not isinstance(part, New):
+                continue
+            if part not in visited:
                 visited.add(part)
                 stack.append((part, iter(part.parts.values())))
                 break
+            has_shared_parts = True
         else:
             stack.pop()
             if holder is not None:
-                yield holder
+                order.append(holder)
+    return list(_with_cycles_broken(order)) if has_shared_parts else order
 
 
-def _when_possible(order: Sequence[New]) -> Iterator[New]:
+def _with_cycles_broken(order: Sequence[New]) -> Iterator[New]:
     """In a cycle, an object waits for each fixed part that is yet to be made. A mutable part exists from the start."""
     unmade = {new for new in order if isinstance(new.form, FixedForm)}
     waiting: dict[Part, list[New]] = {}

@@ -46,6 +46,8 @@ class _TemplateWriter:
         node = node.target
         if node in self._leaves:
             return self._leaves[node]
+        if node.kind is Kind.TREE and node.parent is None and not node.children:
+            return Const(node.value)  # no arguments, or no keywords
         if node.kind is Kind.TREE or (node in self._changed and node.kind is not Kind.METHOD):
             return self._copy(node)
         return Const(node.value)

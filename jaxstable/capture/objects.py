@@ -194,7 +194,7 @@ def overwrite(target: object, parts: Mapping[Step, object]) -> None:
             write(target, step, parts.get(step, MISSING))
 
 
-def _overwrite_items(target: object, layout: Layout, parts: Mapping[Step, object]) -> None:
+def _overwrite_items(target: Any, layout: Layout, parts: Mapping[Step, Any]) -> None:
     base = layout.base
     items = {step.key: item for step, item in parts.items() if step.how == ITEM}
     if base is collections.deque and parts.get(_MAXLEN) != read(target, _MAXLEN):

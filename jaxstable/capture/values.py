@@ -37,6 +37,7 @@ class _Missing:
 MISSING: Any = _Missing()
 PYTHON_SCALARS = (bool, int, float, complex)
 _ATOMS = frozenset({*PYTHON_SCALARS, str, bytes, type(None), type(...), type(NotImplemented), range})
+_ARRAYS: tuple[type, ...] = (ArrayImpl, jax.core.Tracer, KeyArray, jax.Ref)
 _COMPARED_BY_VALUE = (
     np.generic,
     np.dtype,
@@ -144,7 +145,12 @@ def is_same(a: object, b: object) -> bool:
 
 def is_array(value: object) -> TypeGuard[jax.Array]:
     """Whether this is a JAX array, a tracer or a Ref. `isinstance` would trust a proxy's `__class__`."""
-    return issubclass(type(value), (ArrayImpl, jax.core.Tracer, KeyArray, jax.Ref))
+    return issubclass(type(value), _ARRAYS)
+
+
+def is_concrete_array(value: object) -> TypeGuard[jax.Array]:
+    """Whether this is a JAX array of numbers that exists on its devices."""
+    return type(value) is ArrayImpl
 
 
 def is_tracer(value: object) -> TypeGuard[jax.Array]:

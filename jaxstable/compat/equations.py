@@ -64,7 +64,8 @@ def settings_of(eqn: Equation) -> Hashable:
 
 def users_line(eqn: Equation) -> str:
     traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    frames: Sequence = traceback.frames if traceback else []
+    for frame in frames:
         if not is_library_file(frame.file_name):
             return f"{frame.file_name}:{frame.line_num}"
     return "an unknown line"

@@ -42,7 +42,7 @@ def is_node_class(cls: type) -> bool:
 
 def nodes_of(treedef: PyTreeDef) -> tuple:
     """The kind, arity, metadata and class of each node."""
-    return tuple(node[:4] for node in treedef.__getstate__()[1])  # type: ignore[index]
+    return tuple(node[:4] for node in treedef.__getstate__()[1])
 
 
 def child_labels(node: object) -> list[str]:

@@ -20,7 +20,7 @@ _REDUCTIONS = (lax._reduction_jaxpr, lax._variadic_reduction_jaxpr)
 
 
 def _misses(caches: tuple) -> int:
-    return sum(cache.cache_info().misses for cache in caches)
+    return sum([cache.cache_info().misses for cache in caches])
 
 
 def listed_traces() -> int:

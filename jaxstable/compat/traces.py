@@ -19,7 +19,7 @@ _BATCHING = batching.BatchTrace
 
 
 def current_trace() -> Trace:
-    return core.trace_ctx.trace  # type: ignore[return-value]
+    return core.trace_ctx.trace
 
 
 def is_differentiating(trace: Trace) -> bool:
@@ -35,12 +35,12 @@ def trace_stack() -> Iterator[Trace]:
     trace = current_trace()
     yield trace
     while isinstance(trace, (*_DIFFERENTIATING, _BATCHING)):
-        trace = trace.parent_trace  # type: ignore[attr-defined]
+        trace = trace.parent_trace
         yield trace
 
 
 def trace_of(tracer: jax.Array) -> Trace:
-    return tracer._trace  # type: ignore[attr-defined]
+    return tracer._trace
 
 
 def interned_aval(array: ArrayImpl) -> Aval:
@@ -86,10 +86,10 @@ class BoolHook:
                     answer = self._answer(tracer)
                     return original(aval, tracer) if answer is None else answer
 
-                Aval._bool = _bool  # type: ignore[method-assign]
+                Aval._bool = _bool
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                Aval._bool = self._original  # type: ignore[method-assign]
+                Aval._bool = self._original

@@ -9,7 +9,6 @@ import functools
 import sys
 import types
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,8 @@ from jaxstable.capture import forms, rules
 from jaxstable.compat import error_kinds, originals
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import markers, session
+from jaxstable.programs import jaxprs
 
-Code: TypeAlias = jax.Array | np.int32
 TRACED = "<traced value>"  # in a message, where the real value is not known yet
 
 
@@ -70,15 +69,19 @@ def code_of(error: BaseException) -> int:
     return len(failures)
 
 
+def as_array(code: int) -> jax.Array:
+    return jaxprs.as_operand(np.int32(code))
+
+
 def code_if(failed: jax.Array, error: BaseException) -> jax.Array:
-    return jnp.where(failed, np.int32(code_of(error)), np.int32(0))
+    return jnp.where(failed, as_array(code_of(error)), as_array(0))
 
 
 def abort_if(failed: jax.Array, error: BaseException) -> None:
     markers.abort_p.bind(code_if(failed, error))
 
 
-def first_code(earlier: Code | None, later: Code | None) -> Code | None:
+def first_code(earlier: jax.Array | None, later: jax.Array | None) -> jax.Array | None:
     """None stands for code that cannot raise."""
     if earlier is None:
         return later

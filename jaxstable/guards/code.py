@@ -76,10 +76,11 @@ def _any_sign_fails(out: BodyWriter, signs: DefaultSigns) -> str:
 def _write_value_check(out: BodyWriter, check: plan.ValueCheck) -> None:
     match check:
         case plan.SameObject(source, expected):
-            value = out.read(source)
             if expected.is_weak:  # a dead reference gives None
+                value = out.read(source)
                 out.fail_if(f"{value} is not {out.identity(expected)} or {value} is None", value)
             else:
+                value = out.read_last(source)
                 out.fail_if(f"{value} is not {out.identity(expected)}", value)
                 out.settle(source, expected)
         case plan.HeldByProgram(source, held):

@@ -26,7 +26,7 @@ def array_differs(value: object, aval: Aval) -> bool:
 
 
 def small_bytes(array: object) -> bytes | None:
-    if type(array) is not ArrayImpl or not array.is_fully_addressable or array.is_deleted():
+    if not values.is_concrete_array(array) or not array.is_fully_addressable or array.is_deleted():
         return None
     return np.asarray(array).tobytes() if array.nbytes <= _SMALL_ARRAY_BYTES else None
 

@@ -88,9 +88,11 @@ class BodyWriter:
 
     def read(self, source: Source) -> str:
         """An expression for a test that evaluates it once when it passes."""
-        if self._readers[source] > 1 or source in self._variables or source in self._known:
-            return self.variable(source)
-        return self._access(source)
+        return self.variable(source) if self._readers[source] > 1 else self.read_last(source)
+
+    def read_last(self, source: Source) -> str:
+        """The same, where no later line will read the source."""
+        return self.variable(source) if source in self._variables or source in self._known else self._access(source)
 
     def variable(self, source: Source) -> str:
         """An expression that costs next to nothing, and cannot raise."""

@@ -158,7 +158,7 @@ class _Reader:
                 key.append((name, self._value(value, is_open)))
         return tuple(key)
 
-    def _value(self, value: object, is_open: bool) -> Hashable:
+    def _value(self, value: object, is_open: bool) -> object:
         cls = type(value)
         if value is None or cls in (int, bool, str):
             return cls, value

@@ -1,6 +1,7 @@
 """Making and searching jaxprs, and giving values the types that one expects."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import jax
 from jax import lax
@@ -60,15 +61,20 @@ def ordered(axes: frozenset) -> tuple:
     return tuple(sorted(axes, key=str))
 
 
-def vary(value: jax.Array, axes: frozenset) -> jax.Array:
+def as_operand(value: ArrayLike) -> jax.Array:
+    """Changes only the declared type. JAX takes a NumPy value wherever it takes an array, as a literal."""
+    return cast(jax.Array, value)
+
+
+def vary(value: ArrayLike, axes: frozenset) -> jax.Array:
     missing = axes - varying_axes(value)
-    return lax.pcast(value, ordered(missing), to="varying") if missing else value
+    return lax.pcast(value, ordered(missing), to="varying") if missing else as_operand(value)
 
 
 def with_dtype(value: ArrayLike, dtype: jax.typing.DTypeLike, weak_type: bool) -> jax.Array:
     have = jax.typeof(value)
     if (have.dtype, have.weak_type) == (dtype, weak_type):
-        return value  # type: ignore[return-value]  # JAX takes a NumPy value wherever it takes an array
+        return as_operand(value)
     return traces.set_weak_type(value, dtype, weak_type)
 
 

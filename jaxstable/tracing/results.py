@@ -58,6 +58,7 @@ def describe(
     if staged.policy is not None:
         splitter.output(staged.selector, splitter.default_sharding)
     parts = [splitter.result(result, request.transform.out_shardings) for result in staged.results]
+    updates = [change for change in updates if not _only_reorders_attributes(change)]
     writes = [splitter.update(change) for change in updates] + splitter.donated_values(updates)
     is_plain = staged.policy is None and not writes and splitter.is_plain(staged.results[0])
     outputs, out_tree = jax.tree.flatten(splitter.outputs[0] if is_plain else tuple(splitter.outputs))
@@ -71,6 +72,13 @@ def describe(
         out_tree=out_tree,
         out_shardings=splitter.out_shardings,
     )
+
+
+def _only_reorders_attributes(change: Change) -> bool:
+    """As a library may do when it takes its object apart. That is not worth repeating on every call."""
+    if not rules.is_stateful(change.record.target) or change.before.keys() != change.after.keys():
+        return False
+    return all(change.before[step] is change.after[step] for step in change.steps)
 
 
 def _jax_can_build(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Spreads a pytree prefix of shardings, or of partition specs, over the arrays of a call."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import jax
 
@@ -14,7 +14,7 @@ def is_leaf(prefix: Shardings) -> bool:
     return prefix is None or not pytrees.is_node_class(type(prefix))
 
 
-def key_of(prefix: Shardings) -> Hashable:
+def key_of(prefix: Shardings) -> object:
     """Identifies a prefix without its metadata, which may hold closures and has no effect on placement."""
     if is_leaf(prefix):
         return prefix
@@ -27,7 +27,8 @@ def split(prefix: Shardings, value: object, count: int, option: str) -> list[Sha
     if is_leaf(prefix):
         return [prefix] * count
     parts = pytrees.children_of(prefix)
-    if type(prefix) is not type(value) or len(parts) != count or (type(value) is dict and set(prefix) != set(value)):
+    has_other_keys = type(prefix) is dict and type(value) is dict and prefix.keys() != value.keys()
+    if type(prefix) is not type(value) or len(parts) != count or has_other_keys:
         raise _mismatch(prefix, value, option)
     return parts
 

@@ -35,9 +35,9 @@ class Arm(Interpreter):
     """
 
     def __init__(self, result_axes: frozenset = frozenset()) -> None:
-        self.code: failures.Code | None = None  # nonzero once something inside this arm has raised
+        self.code: jax.Array | None = None  # nonzero once something inside this arm has raised
         self.replaced: dict[int, jax.Array] = {}  # what to use for values from outside, by their id
-        self._outer_code: failures.Code | None = None
+        self._outer_code: jax.Array | None = None
         self._conditions: tuple[Callable[[], jax.Array], ...] = ()  # computed only if a loop needs them
         self._may_diverge = False
         self._result_axes = result_axes
@@ -51,10 +51,10 @@ class Arm(Interpreter):
         inner._outer_code, inner.code = self._any_code(), None
         return inner
 
-    def fail(self, code: failures.Code) -> None:
+    def fail(self, code: jax.Array) -> None:
         self.code = failures.first_code(self.code, code)
 
-    def _any_code(self) -> failures.Code | None:
+    def _any_code(self) -> jax.Array | None:
         return failures.first_code(self._outer_code, self.code)
 
     def constant(self, holder: object, value: jax.Array, aval: Aval) -> jax.Array:

@@ -66,7 +66,7 @@ def refuse_divergent(eqns: Sequence[Equation], axes: frozenset, where: str) -> N
 class Agreement(NamedTuple):
     """Both are the same on all devices."""
 
-    index: jax.Array  # the lowest on any device
+    lowest: jax.Array  # on any device
     differs: jax.Array  # whether some device has another
 
 

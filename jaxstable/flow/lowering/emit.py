@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from jaxstable.compat import equations, originals, primitives
 from jaxstable.compat.classes import Equation
-from jaxstable.flow import markers
+from jaxstable.flow import failures, markers
 from jaxstable.flow.lowering import devices
 from jaxstable.flow.lowering.arms import Arm, traced_axes
 from jaxstable.flow.lowering.columns import INT32, Column
@@ -63,7 +62,7 @@ class _Emitter:
         own = {identity for path in paths for identity in path.output_positions}
         used = [*selectors, *(value for column in columns for value in column.values.values())]
         used += [const for path in paths for const in path.jaxpr.consts]
-        self._from_outside = {id(value): value for value in used if id(value) not in own}
+        self._from_outside = {id(value): jaxprs.as_operand(value) for value in used if id(value) not in own}
 
     def emit(self) -> Joined:
         arm = Arm()
@@ -80,7 +79,7 @@ class _Emitter:
         if end == len(eqns):
             outputs = self._results(path, cursor.env, arm)
             if path.failure:
-                arm.fail(np.int32(path.failure))
+                arm.fail(failures.as_array(path.failure))
         else:
             with equations.context_of(eqns[end]):
                 outputs = self._branch(cursor._replace(position=end), arm)

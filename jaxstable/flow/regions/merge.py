@@ -1,7 +1,7 @@
 """Merges what several paths returned and wrote into one template, with a leaf for each value that differs."""
 
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -155,7 +155,8 @@ class Merge:
 
     def _check_identities(self, parts: Sequence[Part], key: tuple[int, ...], merged: Sketch, label: str) -> None:
         """A new object must be shared in the same way on every path, and an old one must be watched."""
-        construct, replaced = self.construct, []
+        construct = self.construct
+        replaced: list[object] = []
         for part, partners, outcome in zip(parts, self._partners, self.outcomes):
             value = original_of(part)
             if isinstance(part, Sketch):
@@ -202,11 +203,11 @@ class Merge:
         if buffers:
             stand_ins.watch(earlier[0].construct if earlier else self.construct, leaf, buffers)
 
-    def outline(self) -> Hashable:
+    def outline(self) -> tuple:
         """Equal for two merges whose leaves mean the same."""
         numbers: dict[Part, int] = {}
 
-        def of_part(part: Part) -> Hashable:
+        def of_part(part: Part) -> object:
             if isinstance(part, Const):
                 return repr(part.value) if values.is_constant(part.value) else id(part.value)
             if isinstance(part, Leaf):
@@ -216,7 +217,7 @@ class Merge:
             numbers[part] = len(numbers)
             return type(original_of(part)), of_parts(sketches.parts_of(part))
 
-        def of_parts(parts: Parts) -> Hashable:
+        def of_parts(parts: Parts) -> tuple:
             return tuple((step, of_part(part)) for step, part in parts.items())
 
         result = of_part(self.template.result)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Const
@@ -154,7 +153,7 @@ class Rolling:
         outputs[groups.first_leaves] = initial
         bound = self._bound()
         current.has_unbounded_loop |= bound is None
-        first = while_program.LoopState(go=initial[0], code=np.int32(0), outputs=outputs)
+        first = while_program.LoopState(go=initial[0], code=failures.as_array(0), outputs=outputs)
         last = while_program.run_loop(step, first, groups.first_leaves, bound, loop.construct.where)
         if stable.may_fail or devices.collectives(step.eqns, devices.untyped_axes()):
             markers.abort_p.bind(last.code)

@@ -1,7 +1,7 @@
 """Truth values, and tracers that stand where eager Python has a bool, an int or a float."""
 
 import operator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxstable.flow.regions import decisions, stand_ins
 from jaxstable.flow.regions.loop import Condition
 from jaxstable.flow.session import Construct, NeedsValue
 
-T = TypeVar("T")
 _WHOLE_LINE = -1  # in place of a column, which the rewriter has not passed on
 
 
@@ -115,7 +114,7 @@ def _as_weak(value: jax.Array, cls: type) -> jax.Array:
     return traces.set_weak_type(jax.lax.stop_gradient(value), jnp.result_type(cls), True)
 
 
-def concrete(value: T) -> T:
+def concrete(value: Any) -> object:
     """A value, or a tuple of values, whose type or text Python is about to look at."""
     current = session.local.session
     for each in value if type(value) is tuple else (value,):
@@ -127,7 +126,7 @@ def concrete(value: T) -> T:
     return value
 
 
-def subject(value: T) -> T:
+def subject(value: object) -> object:
     """What a `match` with class patterns looks at. They test types at any depth."""
     concrete(tuple(jax.tree.leaves(value)))
     return value
