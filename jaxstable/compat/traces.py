@@ -40,7 +40,7 @@ def trace_stack() -> Iterator[Trace]:
 
 
 def trace_of(tracer: jax.Array) -> Trace:
-    return tracer._trace
+    return tracer._trace  # type: ignore[attr-defined]
 
 
 def interned_aval(array: ArrayImpl) -> Aval:
