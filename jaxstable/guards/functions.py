@@ -81,11 +81,11 @@ class DirectForm:
 
     text: str
     namespace: Mapping[str, object]
-    attribute_names: Mapping[str, str]
+    users_names: Mapping[str, str]
 
     def compile(self, program: Callable, row: object, on_error: Callable, on_miss: Callable) -> Callable:
         names = {"program": program, "row": row, "on_error": on_error, "on_miss": on_miss}
-        return _function(self.text, {**self.namespace, **names}, self.attribute_names)
+        return _function(self.text, {**self.namespace, **names}, self.users_names)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,11 +109,11 @@ def generate(plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | 
         arguments = ["fun, args, kwargs", f"({''.join(f'{out.variable(source)}, ' for source in given)})", *arguments]
 
     namespace, call = {**_HELPERS, **out.constants}, ", ".join(arguments)
-    check_function = _function(_GUARD.format(checks=_guard_body(out), operands=call), namespace, out.attribute_names)
+    check_function = _function(_GUARD.format(checks=_guard_body(out), operands=call), namespace, out.users_names)
     if given is not None or len(out.lines) > _MAX_DIRECT_LINES:
         return Guard(check_function, None)
     direct_text = _DIRECT.format(checks=_direct_body(out), operands=call)
-    return Guard(check_function, DirectForm(direct_text, check_function.__globals__, out.attribute_names))
+    return Guard(check_function, DirectForm(direct_text, check_function.__globals__, out.users_names))
 
 
 def _operand(out: BodyWriter, operand: Operand) -> str:
@@ -151,8 +151,11 @@ def _compile(text: str) -> types.CodeType:
     return compiled
 
 
-def _function(text: str, namespace: Mapping[str, object], attribute_names: Mapping[str, str]) -> types.FunctionType:
+def _function(text: str, namespace: Mapping[str, object], users_names: Mapping[str, str]) -> types.FunctionType:
     shared = _compile(text)
     # Each function needs its own code object anyway, as Python specialises one for a single set of globals.
-    own = shared.replace(co_names=tuple(attribute_names.get(name, name) for name in shared.co_names))
+    own = shared.replace(
+        co_names=tuple(users_names.get(name, name) for name in shared.co_names),
+        co_consts=tuple(users_names[each] if type(each) is str else each for each in shared.co_consts),
+    )
     return types.FunctionType(own, {**namespace, "keeps_text_in_linecache": shared})

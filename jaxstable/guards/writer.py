@@ -1,7 +1,7 @@
 """Writes the straight-line body of a guard, and knows how to read each source in it.
 
-The text holds only numbered names. The user's keys and values reach it as globals, and the user's attribute names
-are put into the code object after it has been compiled.
+The text holds only numbered names. The user's values reach it as globals. The user's attribute names and string keys
+have placeholders, which are exchanged in the compiled code object, where they are read as quickly as if written out.
 """
 
 import collections
@@ -40,7 +40,7 @@ class BodyWriter:
     def __init__(self, known: Mapping[Source, Identity], needed: Iterable[Source]) -> None:
         self.lines: list[Assignment | Test] = []
         self.constants: dict[str, object] = {}
-        self.attribute_names: dict[str, str] = {}  # by the placeholder that stands for each in the text
+        self.users_names: dict[str, str] = {}  # by the placeholder that stands for each in the text
         self._constant_names: dict[int, str] = {}
         self._placeholders: dict[str, str] = {}
         self._known = dict(known)
@@ -119,7 +119,7 @@ class BodyWriter:
             return f"{self.constant(key)}()"
         parent = source.parent
         if (parent, how) in self._dicts:
-            return f"{self._dicts[parent, how]}[{self.constant(key)}]"
+            return f"{self._dicts[parent, how]}[{self._key(key)}]"
         function = self._known.get(parent)
         if function and type(function.holder) is types.FunctionType and (how == CLOSURE or step == GLOBALS):
             return self.constant(objects.read(function.holder, step))  # a function cannot be given others
@@ -129,16 +129,16 @@ class BodyWriter:
         if how == READ:
             return f"{self.constant(key)}({owner})"
         if how == ITEM:
-            return f"{owner}[{self.constant(key)}]"
+            return f"{owner}[{self._key(key)}]"
         assert how in (ATTR, SLOT), f"{source} is read only by the check of its parent"
-        return f"{owner}.{self._attribute(key)}"
+        return f"{owner}.{_SPELLED_OUT.get(key) or self._placeholder(key)}"
 
-    def _attribute(self, name: str) -> str:
-        """A name to write after a dot. That is read three times faster than by `getattr`."""
-        if name in _SPELLED_OUT:
-            return _SPELLED_OUT[name]
-        placeholder = self._placeholders.setdefault(name, f"a{len(self._placeholders)}")
-        self.attribute_names[placeholder] = name
+    def _key(self, key: object) -> str:
+        return f"'{self._placeholder(key)}'" if type(key) is str else self.constant(key)
+
+    def _placeholder(self, name: str) -> str:
+        placeholder = self._placeholders.setdefault(name, f"name{len(self._placeholders)}")
+        self.users_names[placeholder] = name
         return placeholder
 
 
