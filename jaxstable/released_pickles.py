@@ -11,7 +11,7 @@ from typing import Any
 import jaxstable
 
 
-class _Jit:
+class _PickledJit:
     """The attributes of a transform, as pickle restores them."""
 
     options: dict[str, Any]
@@ -20,7 +20,7 @@ class _Jit:
         return jaxstable.stable_jit(fun, **self.options)
 
 
-class _Dispatch(_Jit):
+class _PickledDispatch(_PickledJit):
     """The same for `cond_dispatch`."""
 
     mode: Any
@@ -30,7 +30,7 @@ class _Dispatch(_Jit):
         return jaxstable.cond_dispatch(fun, mode=self.mode, **self.limits._asdict(), **self.options)
 
 
-class _ShardMap(_Dispatch):
+class _PickledShardMap(_PickledDispatch):
     """The same for `stable_shard_map`."""
 
     in_places: object
@@ -42,7 +42,7 @@ class _ShardMap(_Dispatch):
         return jaxstable.stable_shard_map(fun, in_specs=self.in_places, out_specs=self.out_places, **options)
 
 
-def _wrap_with(fun: Any, transform: _Jit) -> Callable:
+def _wrap_with(fun: Any, transform: _PickledJit) -> Callable:
     if "takes_self" in vars(transform):  # its options are those of the method before it was bound
         unbound: Any = transform.wrap(fun.__func__)
         return unbound.__get__(fun.__self__)
@@ -52,9 +52,9 @@ def _wrap_with(fun: Any, transform: _Jit) -> Callable:
 # Such a pickle also names `jaxstable.flow.session.Limits`, which is still there.
 _OLD_NAMES: dict[str, dict[str, object]] = {
     "jaxstable.wrapper": {"wrap_with": _wrap_with},
-    "jaxstable.options": {"Jit": _Jit},
-    "jaxstable.dispatch": {"Dispatch": _Dispatch},
-    "jaxstable.shard_map": {"ShardMap": _ShardMap},
+    "jaxstable.options": {"Jit": _PickledJit},
+    "jaxstable.dispatch": {"Dispatch": _PickledDispatch},
+    "jaxstable.shard_map": {"ShardMap": _PickledShardMap},
 }
 for _name, _members in _OLD_NAMES.items():
     sys.modules[_name] = types.ModuleType(_name)

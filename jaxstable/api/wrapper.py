@@ -2,11 +2,10 @@
 
 import copy
 import functools
-import importlib
 import operator
 import sys
 from collections.abc import Callable, Hashable
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
@@ -99,9 +98,13 @@ class Wrapper(wrapt.BaseObjectProxy):
             return operator.methodcaller("__get__", fun.__self__), (wrap_with(fun.__func__, transform.unbound),)
         return transform.decorator(), (fun,)
 
+    # `stages` is imported at first use, like all that only a miss needs.
+
     def trace(self, /, *args: object, **kwargs: object) -> Any:
         """Trace for these arguments, like `jax.jit(...).trace`. Captured values are fixed as they are now."""
-        return _stages().trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        from jaxstable.api import stages
+
+        return stages.trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def lower(self, /, *args: object, **kwargs: object) -> Any:
         """Lower for these arguments, like `jax.jit(...).lower`. Captured values are fixed as they are now."""
@@ -109,11 +112,15 @@ class Wrapper(wrapt.BaseObjectProxy):
 
     def eval_shape(self, /, *args: object, **kwargs: object) -> Any:
         """The shapes and dtypes of the result, without compiling or running anything."""
-        return _stages().eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        from jaxstable.api import stages
+
+        return stages.eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def precompile(self, /, *args: object, **kwargs: object) -> None:
         """Compile all that a call with such arguments can need. Arrays may be `jax.ShapeDtypeStruct`s."""
-        _stages().precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        from jaxstable.api import stages
+
+        stages.precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
 
     def clear_cache(self) -> None:
         """Forget the programs and counters of this function, for all its wrappers."""
@@ -128,11 +135,6 @@ class Wrapper(wrapt.BaseObjectProxy):
         """Why the latest miss of this function happened, and what to change."""
         related = self._self_runner.related_functions()
         return next((function for function in related if function.reason), related[0]).explain()
-
-
-def _stages() -> ModuleType:
-    """Imported at first use, like all that only a miss needs."""
-    return importlib.import_module("jaxstable.api.stages")
 
 
 _set_runner, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_runner", "__call__"))

@@ -36,10 +36,10 @@ class ProgramObserver:
         _listen_for_ever()
 
     def running_whole(self, operands: tuple) -> contextlib.AbstractContextManager:
-        return _marked(_Run(self, operands, is_whole=True))
+        return _marked(_SlowCall(self, operands, is_whole=True))
 
     def running_part(self, operands: tuple) -> contextlib.AbstractContextManager:
-        return _marked(_Run(self, operands, is_whole=False))
+        return _marked(_SlowCall(self, operands, is_whole=False))
 
     def note_compile(self, operands: tuple, was_traced: bool) -> None:
         before = self._placement
@@ -52,7 +52,7 @@ class ProgramObserver:
             self.function.note_resharding(self._placement, before, was_traced)
 
 
-class _Run(NamedTuple):
+class _SlowCall(NamedTuple):
     """A call of a program, or of a part of one, on JAX's slow path."""
 
     observer: ProgramObserver
@@ -63,7 +63,7 @@ class _Run(NamedTuple):
 class _Marks(threading.local):
     """What this thread is doing."""
 
-    run: _Run | None = None
+    run: _SlowCall | None = None
     just_traced: Program | None = None
 
 
@@ -71,7 +71,7 @@ _marks = _Marks()
 
 
 @contextlib.contextmanager
-def _marked(run: _Run) -> Iterator[None]:
+def _marked(run: _SlowCall) -> Iterator[None]:
     outer, _marks.run = _marks.run, run
     try:
         yield

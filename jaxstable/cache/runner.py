@@ -173,10 +173,10 @@ class Runner:
         return compiled.invocation, True
 
     def _get_compiler(self) -> "Compiler":
-        # Imported at the first miss, as it is most of the time that importing jaxstable would take.
-        from jaxstable.cache.compile import Compiler
-
         if self._compiler is None:
+            # Imported at the first miss, as it would nearly double the time that importing jaxstable takes.
+            from jaxstable.cache.compile import Compiler
+
             self._compiler = Compiler(self.function, self.transform)
         return self._compiler
 

@@ -29,6 +29,8 @@ def copy_call(snapshot: Snapshot, replaced: Sequence[Node], leaves: Sequence[obj
 
 
 class _TemplateWriter:
+    """Makes each `New` first and its parts later, so that it never recurses."""
+
     def __init__(self, replaced: Sequence[Node], changed: set[Node]) -> None:
         self._leaves = {node: Leaf(position) for position, node in enumerate(replaced)}
         self._changed = changed

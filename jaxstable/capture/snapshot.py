@@ -80,7 +80,7 @@ class Node:
         self.parent = parent
         self.step = step  # from the parent. It differs from the source's last only in a mapping with unusual keys
         self.source = source
-        self.name = name  # what the user calls it, where that does not follow from the parent's name
+        self.name = name  # its label. None until asked for, where that follows from the parent's
         self.kind = Kind.OPAQUE
         self.target = self
         self.children: dict[Step, Node] = {}
@@ -102,11 +102,13 @@ class Node:
     @property
     def label(self) -> str:
         """The expression by which the user would name this value."""
-        suffixes, node = [], self
-        while node.name is None and node.parent is not None:
-            suffixes.append(_suffix(node.parent.value, node.step))
-            node = node.parent
-        return (node.name or "") + "".join(reversed(suffixes))
+        if self.name is None:
+            suffixes, node = [], self
+            while node.name is None and node.parent is not None:
+                suffixes.append(_suffix(node.parent.value, node.step))
+                node = node.parent
+            self.name = (node.name or "") + "".join(reversed(suffixes))
+        return self.name
 
     def branches(self) -> list["Node"]:
         """The children of a pytree node."""

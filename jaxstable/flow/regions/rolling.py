@@ -33,14 +33,14 @@ class CannotRoll(Exception):
     """No one iteration can serve for all. The text says why."""
 
 
-class _Flags(NamedTuple):
+class _StepEnd(NamedTuple):
     """How an iteration ended, if not by `return` or `raise`. As a plain tuple, it is the value of a "step" exit."""
 
     go: Condition
     broke: Condition
 
     @classmethod
-    def of(cls, outcome: Outcome) -> "_Flags":
+    def of(cls, outcome: Outcome) -> "_StepEnd":
         return cls(*map(sketches.original_of, sketches.parts_of(outcome.value).values()))
 
 
@@ -132,7 +132,7 @@ class Rolling:
         self._carry_columns = [column._replace(axes=each) for column, each in zip(self._carry_columns, axes)]
 
     def _group(self, region: Region, outcomes: list[Outcome], carried: Sequence[jax.Array]) -> Groups:
-        going_on = [outcome for outcome in outcomes if outcome.kind == "step" and _Flags.of(outcome).go is not False]
+        going_on = [outcome for outcome in outcomes if outcome.kind == "step" and _StepEnd.of(outcome).go is not False]
         merge = region.merger(carried, self._is_owned)
         try:
             carry = merge([*self._seeds, *going_on])
@@ -162,19 +162,19 @@ class Rolling:
             message = f"{loop.construct.where}: this loop ran past max_iterations={limit}. Raise max_iterations."
             failures.abort_if(last.go, ControlFlowError(message))
         ending = choices.conclude(loop.construct, self._scope, groups, last.outputs)
-        return branching.then(loop.construct, ending, {"step": lambda flags: self._after(_Flags(*flags), groups)})
+        return branching.then(loop.construct, ending, {"step": lambda end: self._after(_StepEnd(*end), groups)})
 
-    def _traced_flags(self, merge: Merge) -> list[_Flags]:
-        return [_Flags.of(outcome) for outcome in merge.outcomes if outcome not in self._seeds]
+    def _traced_ends(self, merge: Merge) -> list[_StepEnd]:
+        return [_StepEnd.of(outcome) for outcome in merge.outcomes if outcome not in self._seeds]
 
-    def _after(self, flags: _Flags, groups: Groups) -> Ending:
+    def _after(self, flags: _StepEnd, groups: Groups) -> Ending:
         """How the loop has ended, from the flags of its last iteration."""
         carry_can_end = not self._always_starts or any(
-            each.go is not True for each in self._traced_flags(groups.merges[0])
+            each.go is not True for each in self._traced_ends(groups.merges[0])
         )
         if not carry_can_end and flags.go is not False:  # it is left only by `return`, `raise` or another type
             raise DeadEnd
-        steps = [each for merge in groups.merges if merge.kind == "step" for each in self._traced_flags(merge)]
+        steps = [each for merge in groups.merges if merge.kind == "step" for each in self._traced_ends(merge)]
         broke = flags.broke if any(each.broke is not False for each in steps) else False
         if type(broke) is bool:
             return Exit("break") if broke else DONE

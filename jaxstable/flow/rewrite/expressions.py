@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from jaxstable.flow.rewrite.syntax import call, constant, delayed, last_name, load, parameters, tuple_of
 from jaxstable.flow.session import RUNTIME
 
-Node = TypeVar("Node", bound=ast.AST)
+Syntax = TypeVar("Syntax", bound=ast.AST)
 _COMPARISONS = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
     ast.In: "in", ast.NotIn: "not in", ast.Is: "is", ast.IsNot: "is not",
@@ -63,7 +63,7 @@ class Expressions(ast.NodeTransformer):
             return ast.copy_location(call("opposite", self.test(node.operand)), node)
         return ast.copy_location(call("truth", self.visit(node)), node)
 
-    def in_exception(self, node: Node) -> Node:
+    def in_exception(self, node: Syntax) -> Syntax:
         """Rewrite code that makes an exception, whose message may be traced on a path that never runs."""
         self._in_exception = True
         try:

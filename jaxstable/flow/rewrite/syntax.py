@@ -7,7 +7,7 @@ from typing import TypeAlias
 from jaxstable.flow.session import RUNTIME
 
 Statements: TypeAlias = list[ast.stmt]
-Literal: TypeAlias = str | bool | tuple | None
+Embeddable: TypeAlias = str | bool | tuple | None
 
 
 def runtime(name: str) -> ast.expr:
@@ -22,11 +22,11 @@ def store(name: str) -> ast.Name:
     return ast.Name(name, ast.Store())
 
 
-def constant(value: Literal) -> ast.expr:
+def constant(value: Embeddable) -> ast.expr:
     return ast.Constant(value)  # type: ignore[arg-type]  # the compiler takes tuples too
 
 
-def call(name: str, *args: ast.expr | Literal) -> ast.expr:
+def call(name: str, *args: ast.expr | Embeddable) -> ast.expr:
     """A call of a function of `runtime`."""
     return ast.Call(runtime(name), [arg if isinstance(arg, ast.expr) else constant(arg) for arg in args], [])
 
