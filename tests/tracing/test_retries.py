@@ -1,0 +1,165 @@
+"""A function runs again after an error only where one of our tracers may have caused it."""
+
+import contextlib
+import io
+
+import jax.numpy as jnp
+import pytest
+from checks import assert_close, python_calls, xla_compiles
+
+import jaxstable as js
+
+X = jnp.arange(4.0)
+WEIGHTS = jnp.full(4, 2.0)
+BY_NUMBER = {1: 10.0, 2: 20.0}
+BY_NAME = {"layer1": 10.0, "layer2": 20.0}
+BY_TYPE = {int: 10.0, float: 20.0}
+
+
+@pytest.fixture(params=[js.stable_jit, js.cond_dispatch], ids=["stable_jit", "cond_dispatch"])
+def wrap(request):
+    def wrap_afresh(function):
+        fast = request.param(function)
+        fast.clear_cache()
+        return fast
+
+    return wrap_afresh
+
+
+def runs_until_error(fast, function):
+    """The wrapper must raise what the plain function does, which prints a line on each run."""
+    with pytest.raises(Exception) as eager:
+        function(X, 2, 0.5)
+    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(eager.type) as raised:
+        fast(X, 2, 0.5)
+    assert (raised.type, raised.value.args) == (eager.type, eager.value.args)
+    return printed.getvalue().count("running")
+
+
+def missing_key(x, n, rate):
+    print("running")
+    return x * WEIGHTS * n * rate * BY_NAME["missing"]
+
+
+def missing_key_that_says_tracer(x, n, rate):
+    print("running")
+    return x * WEIGHTS * n * rate * BY_NAME["tracer_mass"]
+
+
+def refuses_the_shape(x, n, rate):
+    print("running")
+    y = jnp.tanh(x * WEIGHTS) * n * rate
+    if y.ndim != 2:
+        raise ValueError("expected a matrix")
+    return y
+
+
+def refuses_in_words_like_jaxs(x, n, rate):
+    print("running")
+    y = x * WEIGHTS * n * rate
+    if y.ndim != 2:
+        raise ValueError("each traced ray needs a row")
+    return y
+
+
+@pytest.mark.parametrize(
+    "function", [missing_key, missing_key_that_says_tracer, refuses_the_shape, refuses_in_words_like_jaxs]
+)
+def test_the_users_own_error_runs_the_function_once(wrap, function):
+    assert runs_until_error(wrap(function), function) == 1
+
+
+def wrong_shapes(x, n, rate):
+    print("running")
+    return x * WEIGHTS * n * rate + x[:3]
+
+
+def wrong_operand(x, n, rate):
+    print("running")
+    return x * WEIGHTS * n * rate * len(None)
+
+
+def misspelt_attribute(x, n, rate):
+    print("running")
+    return x * WEIGHTS * n * rate * BY_NAME.valeus()
+
+
+def missing_key_after_a_type_test(x, n, rate):
+    print("running")
+    return x * WEIGHTS * rate * isinstance(n, int) * BY_NAME["missing"]
+
+
+@pytest.mark.parametrize("function", [wrong_shapes, wrong_operand, misspelt_attribute, missing_key_after_a_type_test])
+def test_an_error_that_persists_whatever_is_traced_runs_the_function_at_most_twice(wrap, function):
+    assert runs_until_error(wrap(function), function) in (1, 2)
+
+
+def by_number(x, shift, n, rate):
+    return x * BY_NUMBER[n] * rate + shift
+
+
+def by_formatted_name(x, shift, n, rate):
+    return x * BY_NAME[f"layer{n}"] * rate + shift
+
+
+def by_isinstance(x, shift, n, rate):
+    return x * {True: 10.0}[isinstance(n, int)] * n * rate + shift
+
+
+def by_type(x, shift, n, rate):
+    return x * BY_TYPE[type(n)] * n * rate + shift
+
+
+def by_type_name(x, shift, n, rate):
+    return x * {"int": 10.0}[n.__class__.__name__] * n * rate + shift
+
+
+def by_method_of_int(x, shift, n, rate):
+    return x * n.bit_length() * rate + shift
+
+
+needs_n = pytest.mark.parametrize(
+    "function", [by_number, by_formatted_name, by_isinstance, by_type, by_type_name, by_method_of_int]
+)
+
+
+@needs_n
+def test_an_error_that_a_tracer_caused_is_recovered_from(wrap, function):
+    fast = wrap(function)
+    for n in (1, 2, 1):
+        assert_close(fast(X, 3, n, 0.5), function(X, 3, n, 0.5))
+
+
+@needs_n
+def test_only_the_needed_scalar_becomes_static(wrap, function):
+    fast = wrap(function)
+    calls = [(X, shift, 2, rate) for shift, rate in [(3, 0.5), (4, 0.5), (4, 0.25), (5, 0.125)]]
+    with xla_compiles() as compiled:
+        results = [fast(*calls[0])]
+        with python_calls(function.__name__) as later_runs:
+            results += [fast(*call) for call in calls[1:]]
+    assert (len(compiled), later_runs) == (1, [])
+    assert_close(results, [function(*call) for call in calls])
+
+
+@needs_n
+def test_a_new_value_of_a_scalar_that_is_known_to_be_needed_takes_one_run(wrap, function):
+    fast = wrap(function)
+    fast(X, 3, 1, 0.5)
+    with python_calls(function.__name__) as runs:
+        fast(X, 3, 2, 0.5)
+    assert len(runs) == 1
+
+
+def test_a_key_that_is_really_missing_is_reported_by_its_value(wrap):
+    with pytest.raises(KeyError) as raised:
+        wrap(by_formatted_name)(X, 3, 7, 0.5)
+    assert raised.value.args == ("layer7",)
+
+
+def test_the_users_error_is_reported_rather_than_an_earlier_one_that_a_tracer_caused(wrap):
+    def function(x, n):
+        return x * WEIGHTS * isinstance(n, int) * BY_NAME["missing"]
+
+    with pytest.raises(KeyError, match="missing"):
+        wrap(function)(X, 2)
