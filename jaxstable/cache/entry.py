@@ -10,7 +10,7 @@ from jaxstable.tracing.transform import Policy
 
 if TYPE_CHECKING:
     from jaxstable.capture.templates import Template
-    from jaxstable.guards.functions import Guard
+    from jaxstable.guards.generate import Guard
 
 # Unless an entry is plain, its `execute` takes fun, args, kwargs and the given objects before the program's operands.
 _HEADER = 4

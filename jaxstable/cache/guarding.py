@@ -9,10 +9,10 @@ from jaxstable.cache import operands
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.guards import facts, functions
+from jaxstable.guards import facts
 from jaxstable.guards.build import Requirements, build_plan
 from jaxstable.guards.explanation import Facts
-from jaxstable.guards.functions import Guard
+from jaxstable.guards.generate import Guard, generate
 from jaxstable.guards.miss import Miss
 from jaxstable.guards.plan import Plan, SameBuffer
 from jaxstable.programs import callbacks
@@ -62,7 +62,7 @@ def guard_for(
         return Guarding(None, obstacle, found)
 
     given = None if recording.results.is_plain else [node.source for node in recording.results.given]
-    guard = functions.generate(plan, [operands.for_guard(supplier) for supplier in suppliers], given)
+    guard = generate(plan, [operands.for_guard(supplier) for supplier in suppliers], given)
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)
     return Guarding(guard, None, found, _stored_bytes(plan, suppliers))

@@ -28,8 +28,11 @@ def checks_vma() -> bool:
 
 
 def named_settings(context: tuple) -> dict[str, object]:
-    """The settings in a trace context, by name."""
-    return dict(zip(_context_names(), context, strict=True))
+    """The settings in a trace context, by name. JAX gives all user contexts one name, so those are numbered."""
+    settings: dict[str, object] = {}
+    for position, (name, value) in enumerate(zip(_context_names(), context, strict=True)):
+        settings[f"{name} {position}" if name in settings else name] = value
+    return settings
 
 
 def without_source_locations() -> contextlib.AbstractContextManager:

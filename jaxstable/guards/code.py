@@ -1,4 +1,4 @@
-"""The lines of Python for each kind of check. With `writer` and `functions`, this is all that writes source text."""
+"""The lines of Python for each kind of check. With `writer` and `generate`, this is all that writes source text."""
 
 import gc
 import threading

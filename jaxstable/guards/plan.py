@@ -5,6 +5,7 @@ end in `assert_never`, so mypy reports a case that is missing.
 """
 
 import dataclasses
+import enum
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
@@ -29,7 +30,9 @@ class Identity:
 
     @classmethod
     def of(cls, value: object) -> "Identity":
-        if isinstance(value, type | FunctionType) and origins.is_local_definition(value):
+        definition = type(value) if isinstance(value, enum.Enum) else value  # a member holds its class
+        is_short_lived = isinstance(definition, type | FunctionType) and origins.is_local_definition(definition)
+        if is_short_lived and type(value).__weakrefoffset__:
             return cls(weakref.ref(value), is_weak=True)
         return cls(value)
 

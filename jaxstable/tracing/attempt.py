@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -9,7 +10,7 @@ from jaxstable.capture import values
 from jaxstable.capture.copies import copy_call
 from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.compat import jits, trace_caches
+from jaxstable.compat import error_kinds, jits, trace_caches
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.programs import fresh, jaxprs
 from jaxstable.tracing import results
@@ -36,6 +37,18 @@ class Recording:
         return [*self.arguments, *self.captured]
 
 
+class TraceError(NamedTuple):
+    """A trace that raised. JAX removes its own frames from an error on the way out, so it is judged before that."""
+
+    error: Exception
+    is_from_jax: bool
+    is_about_a_tracer: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "TraceError":
+        return cls(error, error_kinds.is_from_jax(error), error_kinds.is_about_a_tracer(error))
+
+
 class _Interrupted(BaseException):
     """Carries a stager's correction out of JAX's trace, which must not be finished."""
 
@@ -54,9 +67,10 @@ class Attempt:
         self._stager = stager
         self.effects = Effects(request.snapshot)  # filled in even if the function raises
         self._results: Results
+        self._raised: TraceError | None = None
         self._stand_in_ids: set[int] = set()
 
-    def run(self) -> Recording | Correction:
+    def run(self) -> Recording | Correction | TraceError:
         request = self._request
         in_shardings = [request.shardings.get(node) for node in self._inputs]
 
@@ -72,6 +86,8 @@ class Attempt:
                 jaxpr = jaxprs.trace(traced, *(node.value for node in self._inputs))
         except _Interrupted as interrupted:
             return interrupted.correction
+        except Exception as error:
+            return self._raised if self._raised and self._raised.error is error else TraceError.of(error)
         return Recording(jaxpr, self._arguments, self._captured, self._results, self.effects, self._stand_in_ids)
 
     def _body(self, *inputs: jax.Array) -> tuple[list[jax.Array], Sequence[Shardings]]:
@@ -84,6 +100,9 @@ class Attempt:
         journal = Journal(request.snapshot, copies)
         try:
             staged = self._stager.stage(call, python_scalars)
+        except Exception as error:
+            self._raised = TraceError.of(error)
+            raise
         finally:
             updates = self.effects.sort(journal.changes(), stand_ins)
         if isinstance(staged, Correction):

@@ -6,18 +6,19 @@ import types
 from jaxstable import origins
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.compat import error_kinds, functions
+from jaxstable.compat import functions
+from jaxstable.tracing.attempt import TraceError
 
 # Given a tracer, each of these either does what it would for the value, or raises an error that says so.
 _BLIND_BUILTINS = (abs, all, any, len, max, min, print, sorted, sum)
 
 
-def is_users_own(error: Exception, snapshot: Snapshot) -> bool:
+def is_users_own(raised: TraceError, snapshot: Snapshot) -> bool:
     """Whether eager Python would certainly raise this too, as it would a plain `KeyError`."""
     # Using a tracer as a number, or a number as an array, raises one of these.
-    if isinstance(error, TypeError | AttributeError):
+    if isinstance(raised.error, TypeError | AttributeError):
         return False
-    if error_kinds.is_about_a_tracer(error) or error_kinds.is_from_jax(error):
+    if raised.is_about_a_tracer or raised.is_from_jax:
         return False
     # Otherwise only code that notices a tracer in silence can have gone another way.
     if snapshot.obstacle or snapshot.catches_errors or snapshot.tests_identity:

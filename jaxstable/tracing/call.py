@@ -14,7 +14,7 @@ from jaxstable.compat import primitives
 from jaxstable.programs import callbacks, fingerprint, jaxprs
 from jaxstable.programs.fingerprint import Fingerprint
 from jaxstable.tracing import arithmetic, driver, hoisting, memoised
-from jaxstable.tracing.attempt import Attempt, Recording
+from jaxstable.tracing.attempt import Attempt, Recording, TraceError
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
 from jaxstable.tracing.history import TraceHistory
@@ -119,19 +119,19 @@ class _CallStrategy:
         if isinstance(outcome, Correction):
             return outcome
         if isinstance(self._search, Narrowing):
-            if isinstance(outcome, Exception):
+            if isinstance(outcome, TraceError):
                 self._search.note_failure()
             else:
                 self._search.note_success(outcome)
             return self._narrow(self._search)
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, TraceError):
             return self._widen(outcome)
         if isinstance(self._search, Widening):
             self._search = Narrowing(self._search, self._concrete, outcome, self._all)
             return self._narrow(self._search)
         return self._review(outcome)
 
-    def _trace(self) -> Recording | Correction | Exception:
+    def _trace(self) -> Recording | Correction | TraceError:
         request = self._request
         if self._latest_effects is not None:
             self._latest_effects.undo()
@@ -140,17 +140,14 @@ class _CallStrategy:
         captured = [node for node in self._captured if node not in self._concrete]
         attempt = Attempt(request, arguments, captured, self._stager)
         self._latest_effects = attempt.effects
-        try:
-            with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
-                return attempt.run()
-        except Exception as error:
-            return error
+        with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
+            return attempt.run()
 
-    def _widen(self, error: Exception) -> Correction:
+    def _widen(self, raised: TraceError) -> Correction:
         if not isinstance(self._search, Widening):
             self._search = Widening(self._request, self._captured, self._concrete)
-        widening, reason = self._search, f"the trace raised {type(error).__name__}"
-        choice = widening.next_choice(self._concrete, error)
+        widening, reason = self._search, f"the trace raised {type(raised.error).__name__}"
+        choice = widening.next_choice(self._concrete, raised)
         if choice is not None:
             return ChooseValues(reason, choice)
         self._search = None

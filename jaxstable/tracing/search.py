@@ -10,9 +10,8 @@ import jax
 
 from jaxstable import origins
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.compat import error_kinds
 from jaxstable.tracing import blame, hoisting
-from jaxstable.tracing.attempt import Recording
+from jaxstable.tracing.attempt import Recording, TraceError
 from jaxstable.tracing.request import Request
 
 Concrete: TypeAlias = frozenset[Node]  # the values that an attempt does not replace by tracers
@@ -30,60 +29,64 @@ class Widening:
 
     def __init__(self, request: Request, captured: Sequence[Node], start: Concrete) -> None:
         self.start = start
-        self.failed: set[Concrete] = set()
+        self.failures: dict[Concrete, TraceError] = {}  # in the order of the attempts
         self._request = request
-        self._captured = captured
-        self._errors: list[Exception] = []
+        # The values that were traced at the start, and could be concrete.
+        self._scalars, self._captured = (
+            [node for node in nodes if node not in start and hoisting.has_value(node)]
+            for nodes in (request.arguments, captured)
+        )
+        self._everything = frozenset([*self._scalars, *self._captured])
+        self._likely = frozenset(filter(_is_likely_needed, self._everything))
         self._reversals = self._candidate_reversals()
 
-    def next_choice(self, failed: Concrete, error: Exception) -> Concrete | None:
-        self.failed.add(failed)
-        self._errors.append(error)
+    def next_choice(self, failed: Concrete, raised: TraceError) -> Concrete | None:
+        self.failures[failed] = raised
         choices = (self.start ^ frozenset(reversal) for reversal in self._reversals)
-        return next((choice for choice in choices if choice not in self.failed), None)
+        return next((choice for choice in choices if choice not in self.failures), None)
 
     def _candidate_reversals(self) -> Iterator[Collection[Node]]:
         """Sets of values whose treatment to reverse. It is resumed after each failure, and sees the errors so far."""
-        request, errors = self._request, self._errors
+        request, first = self._request, self.failures[self.start]
         if request.snapshot.consumable is not None:
             # Each attempt uses it up further. So try only the one case of a Python scalar that must be an array.
-            if isinstance(errors[0], AttributeError):
+            if isinstance(first.error, AttributeError):
                 yield [node for node in self.start if node.kind is Kind.SCALAR]
             return
-        if blame.is_users_own(errors[0], request.snapshot):
+        if blame.is_users_own(first, request.snapshot):
             return
-        scalars, captured = (
-            [node for node in nodes if node not in self.start and hoisting.has_value(node)]
-            for nodes in (request.arguments, self._captured)
-        )
-        everything = {*scalars, *captured}
-        likely = set(filter(_is_likely_needed, everything))
         kept = [] if request.transform.is_mapped else [node for node in request.arguments if node in self.start]
         # What plain JAX does: every argument traced, whatever earlier calls needed, and nothing else.
-        as_in_jax = {*captured, *kept}
+        as_in_jax = {*self._captured, *kept}
 
-        if not error_kinds.is_about_a_tracer(errors[0]):
-            yield everything
-            if kept and blame.are_alike(errors[0], errors[-1]):
+        if not first.is_about_a_tracer:
+            yield self._everything
+            if kept and self._all_fail_alike():
                 yield as_in_jax
-            if all(blame.are_alike(errors[0], error) for error in errors):
-                return  # it fails in this way whatever is traced
-        yield likely
-        yield everything
+            if self._all_fail_alike():
+                return  # whatever is traced
+        yield self._likely
+        yield self._everything
         yield from ({node} for node in kept[-_MAX_TRIED_ONE_BY_ONE:])
         yield as_in_jax
         # Some scalars must be concrete while others, such as a loop counter, must not.
-        if len({type(error) for error in errors}) > 1:
-            for node in scalars[:_MAX_TRIED_ONE_BY_ONE] + scalars[-_MAX_TRIED_ONE_BY_ONE:]:
-                yield from ({*captured, node}, likely - {node}, everything - {node})
+        if len({type(raised.error) for raised in self.failures.values()}) > 1:
+            for node in self._scalars[:_MAX_TRIED_ONE_BY_ONE] + self._scalars[-_MAX_TRIED_ONE_BY_ONE:]:
+                yield from ({*self._captured, node}, self._likely - {node}, self._everything - {node})
+
+    def _all_fail_alike(self) -> bool:
+        first, *later = (raised.error for raised in self.failures.values())
+        return all(blame.are_alike(first, error) for error in later)
 
     def error_for_the_user(self) -> Exception:
         """If we caused the first error, the one that remains with the values concrete says more."""
-        error = self._errors[0]
-        # An AttributeError is likely to come from a Python scalar where the code expects an array.
-        with_values = [later for later in self._errors[1:3] if not isinstance(later, AttributeError)]
-        if with_values and error_kinds.is_about_a_tracer(error):
-            error = with_values[-1]
+        first = self.failures[self.start]
+        error = first.error
+        for concrete in (self._likely, self._everything) if first.is_about_a_tracer else ():
+            later = self.failures.get(self.start | concrete)
+            # An AttributeError is likely to come from a Python scalar where the code expects an array.
+            if later is not None and not isinstance(later.error, AttributeError):
+                error = later.error
         if isinstance(error, jax.errors.TracerBoolConversionError) and "cond_dispatch" not in str(error):
             remedy = f"To compile Python control flow on arrays, use jaxstable.cond_dispatch ({origins.user_site()})."
             error.args = (f"{error.args[0]}\n{remedy}", *error.args[1:])
@@ -97,7 +100,7 @@ class Narrowing:
         self.concrete = concrete
         self.best = best
         self._base = concrete & widening.start
-        self._failed = {*widening.failed, self._base}
+        self._failed = {*widening.failures, self._base}
         self._bisections = 0
         added = [node for node in order if node in concrete and node not in self._base]
         # The groups that are yet to be given back, the next one last. The floats go first, in one piece.

@@ -23,7 +23,7 @@ from jaxstable.capture.usage import CALLED
 from jaxstable.capture.walk import snapshot_of_call
 from jaxstable.guards import plan
 from jaxstable.guards.build import Requirements, build_plan
-from jaxstable.guards.functions import generate
+from jaxstable.guards.generate import generate
 from jaxstable.guards.miss import Miss
 
 X = jnp.ones(3)

@@ -89,9 +89,14 @@ def missing_key_after_a_type_test(x, n, rate):
     return x * WEIGHTS * rate * isinstance(n, int) * BY_NAME["missing"]
 
 
-@pytest.mark.parametrize("function", [wrong_shapes, wrong_operand, misspelt_attribute, missing_key_after_a_type_test])
+@pytest.mark.parametrize("function", [wrong_shapes, wrong_operand, misspelt_attribute])
 def test_an_error_that_persists_whatever_is_traced_runs_the_function_at_most_twice(wrap, function):
     assert runs_until_error(wrap(function), function) in (1, 2)
+
+
+def test_a_type_test_that_raised_nothing_costs_one_more_run():
+    function = missing_key_after_a_type_test
+    assert runs_until_error(js.stable_jit(function), function) == 2
 
 
 def by_number(x, shift, n, rate):

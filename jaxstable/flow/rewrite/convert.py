@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxstable import origins
 from jaxstable.capture import objects, rules
-from jaxstable.flow.rewrite import source, statements, syntax
+from jaxstable.flow.rewrite import definitions, statements, syntax
 from jaxstable.flow.session import RUNTIME
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -19,7 +19,7 @@ _MAX_REMEMBERED = 4096
 _rewritten: dict[tuple[types.CodeType, str], types.CodeType | None] = {}
 
 
-def _compile(code: types.CodeType, found: source.Definition) -> types.CodeType:
+def _compile(code: types.CodeType, found: definitions.Definition) -> types.CodeType:
     """Compile the new definition inside a function and a class like those around the old one."""
     name, free = f"{RUNTIME}function", [RUNTIME, *code.co_freevars]
     body: syntax.Statements = [statements.Rewriter(copy.deepcopy(found.node), code.co_filename).function(name)]
@@ -29,9 +29,9 @@ def _compile(code: types.CodeType, found: source.Definition) -> types.CodeType:
             body.insert(0, ast.Global([found.class_name]))
     outer = syntax.function_definition("_", syntax.parameters(*free), body)
     module = ast.fix_missing_locations(ast.Module([outer], []))
-    compiled = source.compile_quietly(module, code.co_filename, source.future_flags(code))
-    new = _renamed(next(each for each in source.nested_code(compiled) if each.co_name == name), code)
-    found.file.trusted.update(each for each in source.nested_code(new) if RUNTIME not in each.co_freevars)
+    compiled = definitions.compile_quietly(module, code.co_filename, definitions.future_flags(code))
+    new = _renamed(next(each for each in definitions.nested_code(compiled) if each.co_name == name), code)
+    found.file.trusted.update(each for each in definitions.nested_code(new) if RUNTIME not in each.co_freevars)
     return new
 
 
@@ -54,7 +54,7 @@ def _rewritten_code(function: types.FunctionType) -> types.CodeType | None:
     key = code, code.co_filename
     if key not in _rewritten:
         is_suitable = not code.co_flags & _SUSPENDS and RUNTIME not in code.co_freevars
-        found = source.find(code, function.__globals__) if is_suitable else None
+        found = definitions.find(code, function.__globals__) if is_suitable else None
         try:
             new = _compile(code, found) if found and not _sees_its_frame(found.node) else None
         except statements.Unsupported:
