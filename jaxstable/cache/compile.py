@@ -133,7 +133,8 @@ class Compiler:
                 return known, False
             holes = function.programs.holes_for(draft)
         labels = [supplier.label if isinstance(supplier, Node) else None for supplier in suppliers]
-        program = Program(function.name, draft, holes, ProgramObserver(function, labels))
+        observer = ProgramObserver(function, labels, draft.signature.argument_count)
+        program = Program(function.name, draft, holes, observer)
         if collection.is_shareable(draft):
             with store.lock:
                 if (other_threads := function.programs.find(draft)) is not None:

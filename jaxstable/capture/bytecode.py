@@ -44,6 +44,7 @@ class Summary:
         self.dunders = {name for name in _names_in(code) if name.startswith("__")}
         self.tests_identity = False  # of two objects, with `is` or `id`
         self.tests_types = False  # with `is True`, `is False` or a `match`
+        self.formats_text = False  # with an f-string, `%` or `str.format`
         self.catches_errors = False
         self.reads_frame = False
         self.may_write = False
@@ -123,6 +124,7 @@ class _Simulation:
         self.summary.may_write |= not _MUTATORS.isdisjoint(code.co_names)
         self.summary.catches_errors |= dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]
         self.summary.tests_identity |= "id" in code.co_names
+        self.summary.formats_text |= not {"format", "format_map"}.isdisjoint(code.co_names)
         for inner in filter(inspect.iscode, code.co_consts):
             shared = {name: self.variables.setdefault(name, Usage()) for name in inner.co_freevars}
             _Simulation(inner, self.summary, shared).run()
@@ -269,6 +271,7 @@ class _Simulation:
 
     def binary(self, symbol: str) -> None:
         right, left = self.pop(), self.pop()
+        self.summary.formats_text |= symbol in ("%", "%=")
         counts = symbol in ("+", "+=") and isinstance(right, _Constant) and type(right.value) is int
         if counts and isinstance(left, Usage):
             left.in_place |= symbol == "+="
@@ -308,6 +311,7 @@ class _Simulation:
         self.escape_all()
         self.summary.may_write |= op.startswith(("STORE", "DELETE")) and not op.endswith(("FAST", "NAME"))
         self.summary.tests_types |= op.startswith("MATCH_")
+        self.summary.formats_text |= op.startswith(("FORMAT_", "BUILD_INTERPOLATION"))
         if op == "IMPORT_NAME":
             self.summary.imports.add("." * level + name)
         elif op in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):

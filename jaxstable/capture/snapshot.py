@@ -63,6 +63,7 @@ class Node:
         "is_counted",
         "is_direct",
         "is_operand",
+        "item_keys",
         "kind",
         "name",
         "parent",
@@ -87,6 +88,7 @@ class Node:
         self.globals: list[Node] = []  # the entries of a namespace that this function or module gives access to
         self.written: tuple[Step, ...] = ()  # the parts that the code assigns to
         self.whole = False  # every part is read, so parts that come or go matter too
+        self.item_keys: tuple = ()  # of a container that is read whole, as the walk found them
         self.fixed = False  # it cannot be replaced in a copy of its parent
         self.is_direct = True  # it flows only into JAX operations and arithmetic
         self.is_operand = False  # of arithmetic, which Python may do by itself

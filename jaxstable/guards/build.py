@@ -181,11 +181,11 @@ def _instance_shape(node: Node, layout: layouts.Layout) -> Iterator[Check]:
     source, value, cls = node.source, node.value, type(node.value)
     base = None if cls is layout.base else layout.base
     if layout.is_mapping:
-        keys = tuple(layout.base.keys(value))
+        keys = node.item_keys
         steps = tuple(sources.step_to_entry(key, position) for position, key in enumerate(keys))
         yield plan.HasKeys(source, None if KEYS in node.children else keys, steps, base)
     elif layout.is_sequence:
-        yield plan.HasLength(source, layout.base.__len__(value), base)
+        yield plan.HasLength(source, len(node.item_keys), base)
     if layout.has_dict:
         names = tuple(objects.instance_dict(value))
         is_ordered = not rules.for_class(cls).has_fixed_fields(value)

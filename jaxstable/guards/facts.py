@@ -15,6 +15,7 @@ from jaxstable.guards.explanation import Expectation, ExpectedType, Fact, Facts,
 from jaxstable.guards.plan import Plan
 
 _MAX_SHOWN_ELEMENTS = 8
+_MAX_LISTED_CHARACTERS = 40
 
 
 def facts_of(guard_plan: Plan, labels: Mapping[Source, str]) -> Facts:
@@ -22,7 +23,7 @@ def facts_of(guard_plan: Plan, labels: Mapping[Source, str]) -> Facts:
     for check in guard_plan.checks:
         if isinstance(check, plan.SurroundingsCheck):
             facts.update(_settings_in(check))
-        elif (expected := _expected_by(check, labels)) is not None:
+        elif (expected := _expected_by(check, guard_plan, labels)) is not None:
             earlier = facts.get(check.source)
             label = labels[check.source] if check.source in labels else labels[check.source.parent]
             facts[check.source] = Fact(label, expected if earlier is None else _both(earlier.expected, expected))
@@ -49,12 +50,12 @@ def _settings_in(check: plan.SurroundingsCheck) -> Facts:
 def _both(first: Expectation | ExpectedType, second: Expectation | ExpectedType) -> Expectation:
     """Such as "dict" and "with keys ['a']"."""
     assert isinstance(first, Expectation) and isinstance(second, Expectation), "an input has one check"
-    text = second.text if second.topic is Topic.CODE else f"{first.text} {second.text}".strip()
+    text = f"{first.text} {second.text}".strip() if second.topic is Topic.STRUCTURE else second.text
     return Expectation(second.topic, text, (first.detail, second.detail))
 
 
 def _expected_by(
-    check: plan.ValueCheck | plan.ContainerCheck | plan.ArrayCheck, labels: Mapping[Source, str]
+    check: plan.ValueCheck | plan.ContainerCheck | plan.ArrayCheck, guard_plan: Plan, labels: Mapping[Source, str]
 ) -> Expectation | ExpectedType | None:
     match check:
         case plan.ArrayOfType() | plan.NumpyOfType():
@@ -80,7 +81,8 @@ def _expected_by(
             code = check.expected
             return Expectation(Topic.CODE, f"{code.co_qualname} (line {code.co_firstlineno})", code)
         case plan.HasMembers():
-            return Expectation(Topic.CODE, f"class with {check.count} members")
+            cls = guard_plan.known[check.source].get()
+            return Expectation(Topic.CODE, _name_of(cls), (id(cls), check.count))
         case plan.SameAs():
             # Which functions share their globals means nothing to the user.
             name = labels[check.earlier]
@@ -94,9 +96,9 @@ def _expected_by(
         case plan.Flattens():
             return Expectation(Topic.STRUCTURE, f"of length {check.count}")
         case plan.HasKeys() | plan.HasKeySet():
-            return None if check.keys is None else _names("keys", check.keys)
+            return None if check.keys is None else _keys(check.keys)
         case plan.HasAttributes():
-            return _names("attributes", check.names)
+            return _attributes(check.names)
         case plan.HeldByProgram() | plan.BoundToParent():
             return None
         case _:
@@ -108,9 +110,16 @@ def _constant(value: object) -> Expectation:
     return Expectation(Topic.VALUE, text[:80], (type(value), hash(text)))
 
 
-def _names(noun: str, names: tuple) -> Expectation:
-    text = repr(list(names))
-    return Expectation(Topic.STRUCTURE, f"with {noun} {text:.80}" if names else "", hash(text))
+def _keys(keys: tuple) -> Expectation:
+    text = repr(list(keys))
+    return Expectation(Topic.STRUCTURE, f"with keys {text:.80}" if keys else "", hash(text))
+
+
+def _attributes(names: tuple[str, ...]) -> Expectation:
+    """A long list, as a library's module has, would hide what has changed."""
+    listed = repr(list(names))
+    text = f"with attributes {listed}" if len(listed) <= _MAX_LISTED_CHARACTERS else f"with {len(names)} attributes"
+    return Expectation(Topic.STRUCTURE, text if names else "", hash(listed))
 
 
 def _name_of(value: object) -> str:

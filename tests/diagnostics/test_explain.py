@@ -120,3 +120,36 @@ def test_the_eighth_compile_warns_once_at_the_callers_line():
     assert counts == [0] * 7 + [1] * 4
     assert (caught[0].category, caught[0].filename) == (js.RecompileWarning, __file__)
     assert "sequence: float32[7] -> float32[8]" in str(caught[0].message)
+
+
+def test_names_a_table_that_the_first_call_filled():
+    tables = {}
+
+    @js.stable_jit
+    def scaled(x):
+        if "ramp" not in tables:
+            tables["ramp"] = jnp.arange(4.0)
+        return x * tables["ramp"]
+
+    scaled(X), scaled(X)
+    assert "tables: dict -> dict with keys ['ramp']" in scaled.explain()
+
+
+def test_advises_against_a_class_that_is_defined_again():
+    def new_config():
+        class Config:
+            pass
+
+        return Config()
+
+    fast = js.stable_jit(lambda config, x: x * 101)
+    fast(new_config(), X), fast(new_config(), X)
+    assert "Define classes once" in fast.explain()
+
+
+def test_says_that_a_captured_array_had_to_be_moved():
+    first, second = jax.devices()[:2]
+    weights = jax.device_put(X, first)
+    fast = js.stable_jit(lambda x: x * weights * 103)
+    fast(jax.device_put(X, first)), fast(jax.device_put(X, second))
+    assert "weights: sharding whole on devices [0] -> copied through the host" in fast.explain()

@@ -242,3 +242,16 @@ def test_an_equinox_module():
     model = Model(eqx.nn.Linear(2, 2, key=jax.random.key(0)))
     for x in (BATCHES[0][0], BATCHES[1][0]):
         assert_close([cond_dispatch(model)(x), cond_dispatch(lambda m, v: m(v))(model, x)], [model(x)] * 2)
+
+
+def test_container_that_an_arm_makes_and_fills():
+    def doubled_if_positive(x):
+        if x[0] > 0:
+            parts = {}
+            parts["x"] = x
+            x = parts["x"] * 2
+        return x
+
+    fast = cond_dispatch(doubled_if_positive)
+    for x in (jnp.ones(2), -jnp.ones(2)):
+        assert_close(fast(x), doubled_if_positive(x))

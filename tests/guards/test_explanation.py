@@ -78,7 +78,7 @@ CHANGES = [
     (Topic.VALUE, passing, "train", "test", "x: 'train' -> 'test'"),
     (Topic.VALUE, capturing, 1, 1.0, "held: 1 -> 1.0"),
     (Topic.VALUE, capturing, types.SimpleNamespace(depth=1), types.SimpleNamespace(depth=2), "held.depth: 1 -> 2"),
-    (Topic.VALUE, capturing, [0] * 9, [1] * 9, f"held: list {[0] * 9} -> list {[1] * 9}"),
+    (Topic.VALUE, capturing, [0] * 9, [1] * 9, f"held: {[0] * 9} -> {[1] * 9}"),
     (Topic.STRUCTURE, passing, [X], [X, X], "x: list of length 1 -> list of length 2"),
     (Topic.STRUCTURE, passing, [X], (X,), "x: list of length 1 -> tuple of length 1"),
     (Topic.STRUCTURE, passing, {"a": X}, {"b": X}, "x: dict with keys ['a'] -> dict with keys ['b']"),
@@ -169,7 +169,8 @@ def local_class():
 def test_a_class_that_is_defined_again_is_another_of_the_same_name():
     first, second = local_class(), local_class()
     text = difference(capturing(second), [capturing(first)])
-    assert text == explained("held: another local_class.<locals>.Local", Topic.CODE)
+    name = "local_class.<locals>.Local"
+    assert text == explained(f"held: another {name}; Local: another {name}", Topic.CODE)
 
 
 def test_the_nearest_earlier_call_is_compared():

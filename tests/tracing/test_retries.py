@@ -3,7 +3,9 @@
 import contextlib
 import io
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from checks import assert_close, python_calls, xla_compiles
 
@@ -11,6 +13,7 @@ import jaxstable as js
 
 X = jnp.arange(4.0)
 WEIGHTS = jnp.full(4, 2.0)
+SCALES = np.ones(4, np.float32)
 BY_NUMBER = {1: 10.0, 2: 20.0}
 BY_NAME = {"layer1": 10.0, "layer2": 20.0}
 BY_TYPE = {int: 10.0, float: 20.0}
@@ -121,6 +124,56 @@ def by_type_name(x, shift, n, rate):
 
 def by_method_of_int(x, shift, n, rate):
     return x * n.bit_length() * rate + shift
+
+
+def by_checked_name(x, shift, n, rate):
+    if f"layer{n}" not in BY_NAME:
+        raise ValueError("no such layer")
+    return x * n * rate + shift
+
+
+def by_filtered_names(x, shift, n, rate):
+    (scale,) = [scale for name, scale in BY_NAME.items() if name == "layer%s" % n]  # noqa: UP031
+    return x * scale * rate + shift
+
+
+def by_format_method(x, shift, n, rate):
+    return x * max(scale for name, scale in BY_NAME.items() if name.endswith("{}".format(n))) * rate + shift  # noqa: UP032
+
+
+def by_store_in_numpy(x, shift, n, rate):
+    scales = SCALES.copy()
+    scales[0] = n
+    return x * scales * rate + shift
+
+
+def by_imported_type_test(x, shift, n, rate):
+    import numpy
+
+    if not numpy.isscalar(n):
+        raise ValueError("n must be a number")
+    return x * n * rate + shift
+
+
+@pytest.mark.parametrize(
+    "function", [by_checked_name, by_filtered_names, by_format_method, by_store_in_numpy, by_imported_type_test]
+)
+def test_an_error_that_does_not_mention_its_tracer_is_recovered_from(wrap, function):
+    assert_close(wrap(function)(X, 3, 2, 0.5), function(X, 3, 2, 0.5))
+
+
+def test_an_error_in_the_unflatten_rule_of_an_argument_is_recovered_from(wrap):
+    class Count:
+        def __init__(self, n):
+            self.n = n
+
+    def unflatten(_, children):
+        if not isinstance(children[0], int):
+            raise ValueError("not a count")
+        return Count(*children)
+
+    jax.tree_util.register_pytree_node(Count, lambda count: ((count.n,), None), unflatten)
+    assert_close(wrap(lambda x, count: x * count.n)(X, Count(2)), X * 2)
 
 
 needs_n = pytest.mark.parametrize(

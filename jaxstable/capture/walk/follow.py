@@ -74,7 +74,8 @@ def _use_leaf(node: Node, usage: Usage) -> None:
     node.is_operand |= Use.OPERAND in uses
     node.is_converted |= any(method in usage.parts for method in _CONVERTING_METHODS)
     node.is_direct &= uses <= {Use.OPERAND} and all(_is_staged(node, step) for step in usage.parts)
-    if any(part.is_written for part in usage.parts.values()):
+    # A variable that holds a constant now may hold a container by the time that it is written to.
+    if node.kind is not Kind.CONSTANT and any(part.is_written for part in usage.parts.values()):
         node.note_write(ALL_ITEMS)
 
 

@@ -82,8 +82,9 @@ def pass_bound_arguments(walk: Walk, holder: Node, step: Step, callee: Node, fir
     if node.kind is Kind.CONSTANT and any(type(item) is float for item in bound or ()):
         node.kind = Kind.OBJECT  # so that each float can become an input by itself
     if node.kind is Kind.OBJECT:
-        node.whole = True
-        for item_step, item in objects.contents(bound).items():
+        contents = objects.contents(bound)
+        node.whole, node.item_keys = True, tuple(item_step.key for item_step in contents)
+        for item_step, item in contents.items():
             key = item_step.key + first_position if type(item_step.key) is int else item_step.key
             pass_argument(walk, callee, key, walk.child(node, item_step, item, _parameter_name(callee.value, key)))
 

@@ -182,6 +182,7 @@ def _read_contents(walk: Walk, node: Node, layout: Layout, rule: rules.ClassRule
     if layout.is_mapping and not all(map(values.is_constant, layout.base.keys(value))):
         walk.demand(walk.read_child(node, KEYS, fixed=True), WHOLE)
     contents = objects.contents(value)
+    node.item_keys = tuple(step.key for step in contents if step.how == ITEM)
     for name in layout.slots:
         if name not in rule.hidden_attributes:
             contents.setdefault(Step(SLOT, name), MISSING)  # an empty slot must stay empty
