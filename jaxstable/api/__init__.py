@@ -1,3 +1,4 @@
 """The public functions. Each defines a `Transform`, which tells the cache how to run the user's function."""
 
-import jaxstable.integrations  # noqa: F401  # registers the rules of libraries, before anything is wrapped
+# The first checks JAX's version before any other module can trip over it. The second registers the rules of libraries.
+from jaxstable import compat, integrations  # noqa: F401
