@@ -36,7 +36,8 @@ def counted_as(fast, *args):
     with xla_compiles() as compiled:
         result = fast(*args)
     added = tuple(new - old for new, old in zip(fast.cache_info(), before))
-    assert len(compiled) == added[2]
+    # JAX compiles a helper of its own when it first splits an array among devices.
+    assert len([name for name in compiled if name != "jit(_multi_slice)"]) == added[2]
     assert_close(result, fast.__wrapped__(*args))
     return added
 

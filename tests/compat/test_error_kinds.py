@@ -19,6 +19,13 @@ def error_when_traced(function):
     return error_of(jits.make_jaxpr, function, 2)
 
 
+def is_about_a_tracer_when_raised(function):
+    """Asked inside the trace, as an attempt does. On the way out, JAX marks every error as filtered."""
+    answers = []
+    jits.make_jaxpr(lambda n: answers.append(error_kinds.is_about_a_tracer(error_of(function, n))), 2)
+    return answers[0]
+
+
 def fail(error):
     raise error
 
@@ -59,7 +66,7 @@ NEED_A_VALUE = {
 
 @pytest.mark.parametrize("name", NEED_A_VALUE)
 def test_error_without_a_type_of_its_own_is_about_a_tracer(name):
-    assert error_kinds.is_about_a_tracer(error_when_traced(NEED_A_VALUE[name]))
+    assert is_about_a_tracer_when_raised(NEED_A_VALUE[name])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +79,7 @@ def test_error_without_a_type_of_its_own_is_about_a_tracer(name):
     ids=["KeyError", "ValueError", "IndexError"],
 )
 def test_a_users_error_is_not_about_a_tracer_whatever_its_words(function):
-    assert not error_kinds.is_about_a_tracer(error_when_traced(function))
+    assert not is_about_a_tracer_when_raised(function)
 
 
 def test_a_shape_error_is_not_about_a_tracer():
