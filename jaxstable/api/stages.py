@@ -16,7 +16,7 @@ from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.templates import Template
 from jaxstable.compat import jits, originals
 from jaxstable.errors import ControlFlowError
-from jaxstable.programs.program import same_on_every_process
+from jaxstable.programs.running import same_on_every_process
 from jaxstable.tracing.transform import Transform
 
 # Calls a compiled stage with the arguments that the user gave it.

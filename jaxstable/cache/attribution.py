@@ -4,11 +4,13 @@ Only a call that leaves JAX's C++ dispatch can compile. Each program has an obse
 the thread while the call runs, so a hit pays nothing. A listener to JAX's compile event then reads the mark.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +19,9 @@ from jaxstable.cache.functions import FunctionCache
 from jaxstable.capture import values
 from jaxstable.compat import events
 from jaxstable.guards.explanation import Expectation, Fact, Facts, Topic
-from jaxstable.programs.program import Program
+
+if TYPE_CHECKING:
+    from jaxstable.programs.program import Program
 
 
 class Cause(NamedTuple):

@@ -1,16 +1,18 @@
 """A traced call, ready to run again."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxstable.capture.sources import Source
-from jaxstable.programs.program import Program
 from jaxstable.tracing.transform import Policy
 
 if TYPE_CHECKING:
     from jaxstable.capture.templates import Template
     from jaxstable.guards.generate import Guard
+    from jaxstable.programs.program import Program
 
 # Unless an entry is plain, its `execute` takes fun, args, kwargs and the given objects before the program's operands.
 _HEADER = 4
@@ -28,12 +30,12 @@ class Expected(NamedTuple):
 class Entry:
     """Any call that passes the guard gets from `execute` what a fresh trace would give. It never changes."""
 
-    guard: "Guard | None"  # None if it serves only the call that made it
+    guard: Guard | None  # None if it serves only the call that made it
     execute: Callable  # takes what the guard passes on, and returns the call's result
     program: Program
     executor: Callable  # the program's `jax.jit`, or what the policy runs in its place
     is_plain: bool  # `execute` is the executor itself
-    templates: Sequence["Template"]  # of each result that the policy can choose
+    templates: Sequence[Template]  # of each result that the policy can choose
     policy: Policy | None
     concrete_leaves: frozenset[int]  # the positions, among the leaves of the arguments, of those that were not traced
     stored_bytes: int  # in copies of NumPy arrays
@@ -60,7 +62,7 @@ class Invocation(NamedTuple):
         """The caller's own objects, which the result refers to."""
         return () if self.entry.is_plain else self.inputs[_HEADER - 1]  # type: ignore[return-value]
 
-    def with_operands(self, operands: Sequence[object]) -> "Invocation":
+    def with_operands(self, operands: Sequence[object]) -> Invocation:
         header = () if self.entry.is_plain else self.inputs[:_HEADER]
         return Invocation(self.entry, [*header, *operands])
 

@@ -1,7 +1,9 @@
 """Runs a call whose captured arrays are on other devices than its arguments, or share a buffer with them."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import jax
 import numpy as np
@@ -10,7 +12,9 @@ from jaxstable.cache.entry import Invocation
 from jaxstable.capture import values
 from jaxstable.compat import error_kinds
 from jaxstable.compat.classes import ArrayImpl, KeyArray
-from jaxstable.programs.program import Signature
+
+if TYPE_CHECKING:
+    from jaxstable.programs.program import Signature
 
 
 def with_host_copies(error: ValueError, invocation: Invocation) -> Invocation:

@@ -14,7 +14,7 @@ from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import config, error_kinds
 from jaxstable.guards.miss import Miss
 from jaxstable.programs import fresh
-from jaxstable.programs.program import WrongProgram, same_on_every_process
+from jaxstable.programs.running import WrongProgram, same_on_every_process
 from jaxstable.tracing.transform import Transform
 
 if TYPE_CHECKING:

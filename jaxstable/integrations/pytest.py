@@ -6,7 +6,6 @@ import sys
 from collections.abc import Collection
 from types import CodeType
 
-from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.rules import LibraryRule
 
 _REWRITER_GLOBAL = "@pytest_ar"
@@ -21,11 +20,16 @@ class Pytest(LibraryRule):
 
     def rewritten_module(self, code: CodeType, tree: ast.Module, text: str, filename: str) -> ast.Module | None:
         rewriter = sys.modules.get("_pytest.assertion.rewrite")
-        if rewriter is None or _REWRITER_GLOBAL not in summarize(code).globals:
+        if rewriter is None or not _was_rewritten(code):
             return None
         tree = copy.deepcopy(tree)
         rewriter.rewrite_asserts(tree, text.encode(), filename)
         return tree
+
+
+def _was_rewritten(code: CodeType) -> bool:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return _REWRITER_GLOBAL in code.co_names or any(map(_was_rewritten, inner))
 
 
 RULES = [Pytest()]

@@ -1,14 +1,18 @@
 """The programs of one function, and the choice of which literals the next one takes as inputs."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 from jaxstable.compat import equations
-from jaxstable.programs import callbacks
-from jaxstable.programs.program import Draft, Holes, Program
+
+if TYPE_CHECKING:
+    from jaxstable.programs.program import Draft, Holes, Program
 
 
 def is_shareable(draft: Draft) -> bool:
@@ -45,7 +49,7 @@ class ProgramCollection:
             # What has varied differs between processes, and their programs must not.
             return [None for _ in found.literals]
         known = self._by_key.get(_key(draft), [])
-        earlier = [program for program in known if callbacks.are_interchangeable(program.callbacks, found.callbacks)]
+        earlier = [program for program in known if program.has_callbacks_like(found.callbacks)]
         # Two sweeps can agree by chance. At the third compile, make every float an input.
         takes_all_floats = len(earlier) > 1
         holes_by_history: dict[Hashable, int] = {}

@@ -14,6 +14,7 @@ from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation, JitF
 from jaxstable.programs import callbacks, fingerprint, jaxprs
 from jaxstable.programs.fingerprint import CapturedInput, Fingerprint
 from jaxstable.programs.interpreter import Arrays, Interpreter
+from jaxstable.programs.running import WrongProgram, same_on_every_process
 
 # For each scalar literal of a jaxpr, the position among the program's scalar inputs of the one that replaces it.
 Holes = Sequence[int | None]
@@ -38,13 +39,6 @@ class Signature(NamedTuple):
     def compiler_options(self) -> dict:
         """As a keyword for `jax.jit`, if there are any."""
         return {name: dict(value) for name, value in self.options if name == "compiler_options"}
-
-
-class WrongProgram(ValueError):
-    """A program was called in another trace context, or with arguments of other types.
-
-    JAX's C++ dispatch compares both anyway and traces again if they differ, so a guard may leave them to it.
-    """
 
 
 class Observer(Protocol):
@@ -96,7 +90,10 @@ class Program:
         for hole, own, literal in zip(self.holes, self.literal_values, literal_values):
             if literal != (own if hole is None else filled.setdefault(hole, literal)):
                 return False
-        return callbacks.are_interchangeable(self.callbacks, other_callbacks)
+        return self.has_callbacks_like(other_callbacks)
+
+    def has_callbacks_like(self, others: Sequence[object]) -> bool:
+        return callbacks.are_interchangeable(self.callbacks, others)
 
     def scalar_inputs(self, found: Fingerprint) -> list[np.ndarray]:
         by_hole = {hole: literal for hole, literal in zip(self.holes, found.literals) if hole is not None}
@@ -106,11 +103,6 @@ class Program:
         """Jit a function that runs a part of this program."""
         jitted = originals.jit(function, **self.signature.compiler_options())
         return jits.with_slow_path_hook(jitted, self.observer.running_part)
-
-
-def same_on_every_process() -> contextlib.AbstractContextManager:
-    """Collectives hang unless all processes compile the very same module, source locations included."""
-    return config.without_source_locations() if jax.distributed.is_initialized() else contextlib.nullcontext()
 
 
 def _jit_options(signature: Signature, operand_count: int) -> dict:

@@ -1,15 +1,19 @@
 """What a wrapper tells the cache: how to run the user's function under a trace, and with which options."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import jax
 
 from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.usage import CALLED, Usage
-from jaxstable.programs.program import Program
-from jaxstable.tracing.driver import Correction
+
+if TYPE_CHECKING:
+    from jaxstable.programs.program import Program
+    from jaxstable.tracing.driver import Correction
 
 # A sharding or partition spec, None, or a pytree of those that is a prefix of some value.
 Shardings: TypeAlias = Any
@@ -46,7 +50,7 @@ class Staged(NamedTuple):
 class Stager:
     """Runs the function under our trace. One serves for all attempts that trace the same values."""
 
-    def __init__(self, transform: "Transform") -> None:
+    def __init__(self, transform: Transform) -> None:
         self._transform = transform
 
     def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
@@ -81,7 +85,7 @@ class Transform:
     sees_scalars = False  # whether its stager treats the tracer of a Python scalar unlike that of an array
     carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
     takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
-    unbound: "Transform | None" = None  # of which this is the form for a method
+    unbound: Transform | None = None  # of which this is the form for a method
 
     def describe(self) -> dict[str, object]:
         """The options by the names that the user knows, for explaining a miss."""

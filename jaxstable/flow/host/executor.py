@@ -12,7 +12,8 @@ from jaxstable.compat import equations, primitives, traces
 from jaxstable.compat.classes import Atom, Aval, Equation, Literal, Var
 from jaxstable.flow.host.segments import MeshLayout, Run, Segment, Segments, is_decided_on_host, needed_by
 from jaxstable.programs import jaxprs
-from jaxstable.programs.program import Program, same_on_every_process
+from jaxstable.programs.program import Program
+from jaxstable.programs.running import same_on_every_process
 
 # Arrays for a call, and `jax.ShapeDtypeStruct`s for `precompile`.
 _Values: TypeAlias = Sequence[object]
