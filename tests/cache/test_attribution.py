@@ -20,16 +20,6 @@ ELSEWHERE = jax.device_put(X, jax.devices()[1])
 HIT, RETRACE, COMPILE = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
 
-@pytest.fixture(params=[js.stable_jit, js.cond_dispatch], ids=["stable_jit", "cond_dispatch"])
-def wrap(request):
-    def wrap_afresh(function):
-        fast = request.param(function)
-        fast.clear_cache()
-        return fast
-
-    return wrap_afresh
-
-
 def counted_as(fast, *args):
     """What one call adds to the counts, whose compiles must be XLA's."""
     before = fast.cache_info()

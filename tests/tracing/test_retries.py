@@ -19,16 +19,6 @@ BY_NAME = {"layer1": 10.0, "layer2": 20.0}
 BY_TYPE = {int: 10.0, float: 20.0}
 
 
-@pytest.fixture(params=[js.stable_jit, js.cond_dispatch], ids=["stable_jit", "cond_dispatch"])
-def wrap(request):
-    def wrap_afresh(function):
-        fast = request.param(function)
-        fast.clear_cache()
-        return fast
-
-    return wrap_afresh
-
-
 def runs_until_error(fast, function):
     """The wrapper must raise what the plain function does, which prints a line on each run."""
     with pytest.raises(Exception) as eager:
