@@ -10,6 +10,7 @@ __all__ = [
     "RecompileWarning",
     "assert_no_compiles",
     "cond_dispatch",
+    "key_by",
     "stable_cond",
     "stable_fori_loop",
     "stable_jit",
@@ -28,6 +29,7 @@ _runs_a_script = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].remove
 if TYPE_CHECKING or not _runs_a_script:
     from jaxstable.api.dispatch import cond_dispatch
     from jaxstable.api.jit import stable_jit
+    from jaxstable.api.keys import key_by
     from jaxstable.api.lax import (
         stable_cond,
         stable_fori_loop,

@@ -2,7 +2,7 @@
 
 
 class ControlFlowError(TypeError):
-    """Python control flow on a traced value that cannot be compiled as written.
+    """Python control flow on a traced value, or a write of one, that cannot be compiled as written.
 
     The message names the file and line, what stands in the way, and the remedy. For example, the arms of
 
@@ -19,6 +19,6 @@ class ControlFlowError(TypeError):
 
 
 class RecompileWarning(UserWarning):
-    """One function has been compiled many times. The message gives the latest cause."""
+    """One function keeps being traced or compiled again. The message gives the latest cause, and the remedy."""
 
     __module__ = "jaxstable"

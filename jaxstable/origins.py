@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 _OWN = os.path.dirname(__file__) + os.sep
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
 # Known to keep no settings in module globals, beyond those that the guards check by name. Library rules add to these.
-_stateless_packages = {"jax", "jaxlib", "jaxstable", "numpy", "scipy", "wrapt"}
+_stateless_packages = {"jax", "jaxlib", "jaxstable", "ml_dtypes", "numpy", "opt_einsum", "scipy", "wrapt"}
 
 
 def _jax_folder() -> str:
@@ -69,6 +69,11 @@ def is_library_function(function: FunctionType) -> bool:
     return is_library_file(function.__code__.co_filename) and function.__globals__.get("__name__") != "__main__"
 
 
+def is_trusted_function(function: FunctionType) -> bool:
+    """Whether it belongs to a stateless package, so that its code need not be read."""
+    return is_library_function(function) and is_stateless_package(module_name_of(function))
+
+
 def module_name_of(value: Any) -> str:
     """The module that a value is, or in which it or its class was defined."""
     if type(value) is FunctionType:
@@ -121,6 +126,15 @@ def is_library_class(cls: type) -> bool:
         return True
     # Libraries also make classes at run time around the user's code. Those are walked.
     return is_extension_class(cls)
+
+
+def is_third_party_class(cls: type) -> bool:
+    return is_library_class(cls) and package_of(str(cls.__module__)) not in sys.stdlib_module_names
+
+
+def is_installed_class(cls: type) -> bool:
+    """Whether it is a class of a library that may keep state where no rule looks."""
+    return is_library_class(cls) and not is_stateless_package(str(cls.__module__))
 
 
 def is_extension_class(cls: type) -> bool:

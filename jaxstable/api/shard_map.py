@@ -11,7 +11,7 @@ from jaxstable import origins
 from jaxstable.api.options import require_callable
 from jaxstable.api.wrapper import P, R, Wrapped, wrap_with
 from jaxstable.capture.calls import Call, Keywords
-from jaxstable.compat import originals
+from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import INFER_SPECS, Aval
 from jaxstable.flow.transform import Flow, FlowOptions, Mode
 from jaxstable.tracing import shardings
@@ -56,6 +56,11 @@ class ShardMap(Flow):
     def call(self, call: Call) -> Any:
         mapped = originals.shard_map(lambda *args: self.inline(Call(call.fun, args, {})), **self._map_options())
         return mapped(*call.args, **call.kwargs)
+
+    def why_not_stored(self, tracer: jax.Array) -> str:
+        if not self._options.get("check_vma", True):
+            return "with check_vma=False it is not known to be the same on all devices"
+        return "each device has its own" if traces.varying_axes_of_type(jax.typeof(tracer)) else ""
 
     def enclose(
         self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int

@@ -10,7 +10,7 @@ from jaxstable.api.options import Jit
 from jaxstable.cache import relocation
 from jaxstable.cache.entry import Invocation
 from jaxstable.cache.runner import Runner, runner_of
-from jaxstable.capture import values
+from jaxstable.capture import kinds, values
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.templates import Template
@@ -57,7 +57,7 @@ def eval_shape(runner: Runner, call: Call) -> Any:
     if entry.is_plain:
         return shapes
     without_writes = Template(entry.templates[0].result)
-    return Builder(without_writes).build(shapes, invocation.given)
+    return Builder(without_writes).build((shapes,) if entry.is_single else shapes, invocation.given)
 
 
 def trace(runner: Runner, call: Call) -> Any:
@@ -112,7 +112,11 @@ class _StaticLeaves:
     def __init__(self, arguments: tuple[tuple, Keywords], concrete: Collection[int]) -> None:
         self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(arguments)
-        self._is_static = [not values.is_traceable(leaf) or n in concrete for n, leaf in enumerate(self._leaves)]
+        self._is_static = [
+            not values.is_traceable(leaf) or position in concrete
+            for position, outer_leaf in enumerate(kinds.leaves(arguments))
+            for leaf in jax.tree.leaves(outer_leaf)
+        ]
         self.exist = any(self._is_static)
 
     def remove(self, arguments: tuple[tuple, Keywords]) -> tuple[tuple, Keywords]:

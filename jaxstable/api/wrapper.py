@@ -187,5 +187,5 @@ def _options_of(wrapper: Wrapper) -> tuple:
 
 # A wrapper that another function captures is walked and copied like a jitted function.
 layouts.COMPOSITES[Wrapper] = layouts.Composite(
-    (sources.WRAPPED,), lambda original, fun: wrap(fun, original._self_runner), _options_of
+    (sources.WRAPPED,), lambda original, fun: wrap(fun, original._self_runner), _options_of, passes_objects_on=True
 )

@@ -2,22 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
-
-import jax
 
 from jaxstable import origins, settings
 from jaxstable.cache import execution, operands, relocation, store
 from jaxstable.cache.attribution import ProgramObserver
 from jaxstable.cache.entry import Entry, Expected, Invocation
 from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.generators import GlobalGenerators
 from jaxstable.cache.guarding import Guarding, guard_for
 from jaxstable.cache.operands import Supplier
-from jaxstable.capture import walk
+from jaxstable.capture import kinds, walk
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ARGS, KWARGS
+from jaxstable.capture.sources import ARGS, KWARGS, Source
 from jaxstable.compat import config, traces
 from jaxstable.guards.explanation import Facts
 from jaxstable.programs import collection, fingerprint
@@ -37,6 +36,7 @@ class Compiled(NamedTuple):
     is_new_program: bool
     facts: Facts
     obstacle: str | None  # why the entry has no guard
+    frozen_generator: str | None  # the module of a global generator whose draws the entry repeats
 
 
 class _Backoff:
@@ -53,6 +53,10 @@ class _Backoff:
         # A short walk could leave stateful objects unfound, and so without their updates.
         may_shorten = snapshot.over_budget and not any(node.stateful for node in snapshot.nodes)
         self._overruns_in_a_row = self._overruns_in_a_row + 1 if may_shorten else 0
+
+    def note_writes(self, has_writes: bool) -> None:
+        if has_writes:  # which a short walk could miss too
+            self._overruns_in_a_row = 0
 
 
 class Compiler:
@@ -71,7 +75,9 @@ class Compiler:
         if snapshot.must_inline:
             return None
         self._backoff.note(snapshot)
-        traced = trace_call(self._request(call, snapshot, traces.is_top_level()), self._history)
+        generators = GlobalGenerators(snapshot)
+        traced = self._trace(call, snapshot, traces.is_top_level())
+        self._backoff.note_writes(bool(traced.recording.results.updated))
         if traced.overwrote_a_const():
             traced.recording.effects.undo()
             return None
@@ -84,26 +90,33 @@ class Compiler:
         inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
         if not entry.is_plain:
             inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
-        return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle)
+        frozen = None if entry.guard is None else generators.drawn_from()
+        return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle, frozen)
 
     def verify(self, expected: Expected, call: Call) -> None:
-        request = self._request(call, self._snapshot(call), expected.top_level)
-        if _summary(trace_call(request, self._history, expected.inputs)) != expected.summary:
+        if _summary(self._trace(call, self._snapshot(call), expected.top_level, expected.inputs)) != expected.summary:
             raise AssertionError(
                 f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {self._function.title} differs from "
                 "the cached program. If the function reads no clock, file, environment variable or global random "
                 "state, this is a bug in jaxstable. Otherwise pass what it reads as an argument."
             )
 
-    def _request(self, call: Call, snapshot: Snapshot, top_level: bool) -> Request:
-        return Request(self._transform, call, snapshot, self._function.definition, top_level)
+    def _trace(
+        self, call: Call, snapshot: Snapshot, top_level: bool, inputs: Collection[Source] | None = None
+    ) -> TracedCall:
+        def request(snapshot: Snapshot) -> Request:
+            return Request(self._transform, call, snapshot, self._function.definition_of(call.fun), top_level)
+
+        return trace_call(request(snapshot), lambda: request(self._snapshot(call)), self._history, inputs)
 
     def _snapshot(self, call: Call) -> Snapshot:
         transform, budget = self._transform, settings.max_walk()
-        if not self._backoff.is_full_walk_due():
+        hints = self._history.hints
+        hints.may_overdraw = self._backoff.is_full_walk_due()
+        if not hints.may_overdraw:
             budget = min(budget, _SHORT_WALK)
         names, static = self._parameter_names(call), transform.static.keys_in(call)
-        return walk.snapshot_of_call(call, transform.usage, self._function.name, names, static, budget)
+        return walk.snapshot_of_call(call, transform.usage, self._function.name, names, static, budget, hints)
 
     def _parameter_names(self, call: Call) -> Sequence[str]:
         """Kept from one miss to the next, as `inspect.signature` is slow beside a small trace."""
@@ -169,7 +182,7 @@ def _entry(traced: TracedCall, program: Program, guarding: Guarding) -> Entry:
     executor = program.jitted if results.policy is None else results.policy.executor(program)
     expected = None
     if guarding.guard is not None and settings.verify():
-        inputs = frozenset(node.source for node in traced.recording.inputs)
+        inputs = frozenset(node.source for node in (*traced.recording.inputs, *traced.recording.numbers))
         expected = Expected(inputs, traced.request.top_level, _summary(traced))
     return Entry(
         guard=guarding.guard,
@@ -177,6 +190,7 @@ def _entry(traced: TracedCall, program: Program, guarding: Guarding) -> Entry:
         program=program,
         executor=executor,
         is_plain=results.is_plain,
+        is_single=results.is_single,
         templates=results.templates,
         policy=results.policy,
         concrete_leaves=_concrete_leaves(traced),
@@ -199,7 +213,7 @@ def _concrete_leaves(traced: TracedCall) -> frozenset[int]:
                 concrete.add(position)
             position += 1
         else:
-            position += len(jax.tree.leaves(node.value))
+            position += len(kinds.leaves(node.value))
     return frozenset(concrete)
 
 

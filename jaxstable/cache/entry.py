@@ -35,15 +35,16 @@ class Entry:
     program: Program
     executor: Callable  # the program's `jax.jit`, or what the policy runs in its place
     is_plain: bool  # `execute` is the executor itself
+    is_single: bool  # the program returns its only output, and no tuple
     templates: Sequence[Template]  # of each result that the policy can choose
     policy: Policy | None
-    concrete_leaves: frozenset[int]  # the positions, among the leaves of the arguments, of those that were not traced
+    concrete_leaves: frozenset[int]  # the positions, among `kinds.leaves` of the arguments, of those not traced
     stored_bytes: int  # in copies of NumPy arrays
     expected: Expected | None
 
     @property
     def changes_objects(self) -> bool:
-        return bool(self.templates[0].writes)
+        return any(template.writes for template in self.templates)
 
 
 class Invocation(NamedTuple):

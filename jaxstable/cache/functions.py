@@ -15,7 +15,7 @@ from jaxstable import origins
 from jaxstable.cache import store
 from jaxstable.cache.reasons import Reason
 from jaxstable.cache.table import Row
-from jaxstable.capture import objects, rules
+from jaxstable.capture import objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES
 from jaxstable.capture.sources import CONTENTS
 from jaxstable.compat import config
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from jaxstable.cache.runner import Runner
     from jaxstable.guards.explanation import Facts
 
-_COMPILES_BEFORE_WARNING = 8
+# A function gets its warning when this many misses have come with few hits between them.
+_MISSES_BEFORE_WARNING = 8
+_HEALTHY_HITS_PER_MISS = 4
 _CALLS_COMPARED = 16
 _MAX_FUNCTIONS = 8192
 _MAX_LAYERS_SEARCHED = 64
@@ -65,7 +67,6 @@ class FunctionCache:
     def __init__(self, code: types.CodeType | None, owner: type | None) -> None:
         self.name = code.co_name if code else getattr(owner, "__name__", "function")
         self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
-        self.definition = f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
         self.runners: dict[tuple, Runner] = {}
         self.programs = ProgramCollection()
         self._reset_records()
@@ -75,7 +76,14 @@ class FunctionCache:
         self._counts = _Counts()
         self._recent_facts: collections.deque[Facts] = collections.deque(maxlen=_CALLS_COMPARED)
         self._has_evicted = False
+        self._hits_at_misses: collections.deque[int] = collections.deque(maxlen=_MISSES_BEFORE_WARNING)
         self._has_warned = False
+        self._has_warned_of_draws = False
+
+    def definition_of(self, fun: object) -> str:
+        """Where this form of the function stands. A notebook's cell may have moved it."""
+        code, _ = identify(fun)
+        return f"{self.name} at {code.co_filename}:{code.co_firstlineno}" if code else self.name
 
     def rows(self) -> list[Row]:
         return [row for runner in list(self.runners.values()) for row in runner.table.rows]
@@ -119,18 +127,33 @@ class FunctionCache:
         self.programs.drop_oldest()
         self._has_evicted = True
 
+    def note_frozen_draw(self, module: str) -> None:
+        with store.lock:
+            has_warned, self._has_warned_of_draws = self._has_warned_of_draws, True
+        if not has_warned:
+            message = (
+                f"{self.title} draws from the global generator of `{module}`. As under jax.jit, the draw was made "
+                "once, while tracing, and every call repeats it. Use jax.random with a key, or pass the draw in."
+            )
+            _warn(message, UserWarning)
+
     def _report(self, reason: Reason) -> None:
         with store.lock:
             self.reason = reason
-            compiles = self._counts.compiles
-            should_warn = compiles >= _COMPILES_BEFORE_WARNING and not self._has_warned
+            should_warn = not self._has_warned and self._keeps_missing()
             self._has_warned |= should_warn
         if _logger.isEnabledFor(logging.INFO):
             _logger.info(str(reason))
         if should_warn:
-            site = origins.user_site()
-            message = f"{self.title} has been compiled {compiles} times. {reason}"
-            warnings.warn_explicit(message, RecompileWarning, site.filename, site.line)
+            _, retraces, compiles = self.info()
+            done = f"compiled {compiles}" if compiles > retraces else f"traced {compiles + retraces}"
+            _warn(f"{self.title} has been {done} times. {reason}", RecompileWarning)
+
+    def _keeps_missing(self) -> bool:
+        """To be called once for each miss."""
+        hits = self._hits_at_misses
+        hits.append(self.info().hits)
+        return len(hits) == _MISSES_BEFORE_WARNING and hits[-1] - hits[0] < _HEALTHY_HITS_PER_MISS * len(hits)
 
     def clear(self) -> None:
         with store.lock:
@@ -139,6 +162,11 @@ class FunctionCache:
                 runner.reset()
             self.programs.clear()
             self._reset_records()
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    site = origins.user_site()
+    warnings.warn_explicit(message, category, site.filename, site.line)
 
 
 def identify(fun: Any) -> tuple[types.CodeType | None, type | None]:
@@ -165,7 +193,7 @@ def identify(fun: Any) -> tuple[types.CodeType | None, type | None]:
             pending += fun
         elif issubclass(cls, functools.partial):
             pending.appendleft(fun.func)
-        elif cls in COMPOSITES:
+        elif cls in COMPOSITES and objects.can_take_apart(fun):
             pending.appendleft(objects.read(fun, COMPOSITES[cls].steps[0]))
         elif issubclass(cls, jax.custom_jvp | jax.custom_vjp):
             pending.appendleft(fun.fun)
@@ -189,9 +217,10 @@ def _is_notebook_cell(filename: str) -> bool:
 
 def function_of(fun: object) -> FunctionCache:
     code, owner = identify(fun)
-    # In a notebook equal code counts as the same, so that a cell can be run again under a new file name.
-    filename = None if code is None or _is_notebook_cell(code.co_filename) else code.co_filename
-    key = code, filename, owner and (owner.__module__, owner.__qualname__)
+    # In a notebook equal code counts as the same, so that a cell can be edited and run again under a new file name.
+    is_in_file = code is not None and not _is_notebook_cell(code.co_filename)
+    definition = code and ((code, code.co_filename) if is_in_file else values.without_lines(code))
+    key = definition, owner and (owner.__module__, owner.__qualname__)
     function = _functions.get(key)
     if function is None:
         with store.lock:
@@ -204,13 +233,17 @@ def function_of(fun: object) -> FunctionCache:
     return function
 
 
+def clear_all() -> None:
+    with store.lock:
+        for function in {*_functions.values(), *store.functions_in_use()}:
+            function.clear()
+
+
 class _AllFunctions:
     """What `jax.clear_caches()` sees of us."""
 
     def cache_clear(self) -> None:
-        with store.lock:
-            for function in {*_functions.values(), *store.functions_in_use()}:
-                function.clear()
+        clear_all()
 
 
 _all_functions = _AllFunctions()  # JAX holds it only weakly

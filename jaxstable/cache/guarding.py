@@ -41,13 +41,14 @@ def guard_for(
     code = program.callbacks + program.rules
     mutable = callbacks.mutable_nodes(snapshot) if code else {}
     holdings = callbacks.Holdings(code, mutable)
-    if not holdings.is_complete:
-        obstacle = obstacle or "a callback or derivative rule holds too many objects"
-    held = [mutable[identity] for identity in holdings.objects if identity in mutable]
+    # Where they hold too much to search, they may hold anything.
+    held = [node for identity, node in mutable.items() if identity in holdings.objects or not holdings.is_complete]
     swappable = [] if code else operands.swappable(traced, suppliers, history)
     recording = traced.recording
     requirements = Requirements(
-        inputs={*recording.inputs, *swappable},
+        inputs={*recording.inputs, *swappable, *(number.node for number in recording.ledger.numbers)},
+        formulas=list(recording.ledger.formulas.values()),
+        updated=recording.results.updated,
         checked_by_program=set(recording.arguments[: program.signature.checked_argument_count]),
         like_arrays=_like_arrays(traced),
         equivalents=recording.effects.equivalents,
@@ -56,7 +57,8 @@ def guard_for(
         top_level_only=traced.top_level_only,
     )
     plan = build_plan(snapshot, requirements)
-    found = facts.facts_of(plan, {node.source: node.label for node in snapshot.nodes})
+    numbers = {node.source: node.value for node in requirements.inputs if node.kind is Kind.CONSTANT}
+    found = facts.facts_of(plan, {node.source: node.label for node in snapshot.nodes}, numbers)
     found.update(facts.settings_facts(traced.request.transform.describe()))
     if obstacle is not None:
         return Guarding(None, obstacle, found)

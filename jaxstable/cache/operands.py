@@ -14,6 +14,7 @@ from jaxstable.programs.fingerprint import CapturedInput
 from jaxstable.tracing import hoisting
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import TraceHistory
+from jaxstable.tracing.numbers import HostNumber
 
 # The node from which each call reads an operand, or else the array that the entry must keep.
 Supplier: TypeAlias = Node | jax.Array | np.ndarray
@@ -32,6 +33,8 @@ def suppliers_of(traced: TracedCall) -> list[Supplier]:
     for extra in traced.fingerprint.extra_inputs:
         if isinstance(extra, CapturedInput):
             suppliers.append(inputs[extra.position])
+        elif type(extra.value) is HostNumber:
+            suppliers.append(extra.value.node)
         elif values.is_array(extra.value):
             suppliers.append(untraced.get(id(extra.value), extra.value))
         else:

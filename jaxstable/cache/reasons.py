@@ -5,6 +5,11 @@ from typing import NamedTuple
 
 from jaxstable.guards.explanation import Facts, difference
 
+_REMEDY = (
+    "Read the values that it needs outside the function, and pass them in. If that object cannot change the result, "
+    "or a few values say how it does, declare so with jaxstable.key_by."
+)
+
 
 class Reason(NamedTuple):
     """Why a call missed. The text is made only when someone asks for it."""
@@ -27,7 +32,7 @@ class Reason(NamedTuple):
             )
         if self.obstacle:
             lines.append(f"{self.name} is traced on every call (rung 2), because {self.obstacle}.")
-            lines.append("Read the values that it needs outside the function, and pass them in.")
+            lines.append(_REMEDY)
         return "\n".join(lines)
 
     def _cause(self) -> str:

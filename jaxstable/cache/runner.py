@@ -170,6 +170,8 @@ class Runner:
         if compiled.invocation.entry.guard is not None:
             self._admit(compiled.invocation.entry)
         self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
+        if compiled.frozen_generator is not None:
+            self.function.note_frozen_draw(compiled.frozen_generator)
         return compiled.invocation, True
 
     def _get_compiler(self) -> "Compiler":

@@ -4,13 +4,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxstable.capture import objects
 from jaxstable.capture.forms import FixedForm, MutableForm, Steps
 from jaxstable.capture.sources import SLOT
-from jaxstable.capture.templates import Const, Given, Leaf, New, Part, Template, Write
+from jaxstable.capture.templates import Append, Const, Given, Leaf, New, Part, Template, Write
 
+_Task: TypeAlias = New | Write | Append
 _DISCARDED = 0  # the place that receives the result of an action which has none
 
 
@@ -67,22 +68,24 @@ class Builder:
         get_arguments = operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[n] for n in places]
         self._actions.append((function, get_arguments, destination))
 
-    def _add_task(self, task: New | Write) -> None:
+    def _add_task(self, task: _Task) -> None:
         steps = tuple(task.parts)
-        if isinstance(task, Write):
+        if isinstance(task, Append):
+            self._add(_append, _inputs(task))
+        elif isinstance(task, Write):
             self._add(functools.partial(_write, task.steps, steps), _inputs(task))
         elif isinstance(task.form, MutableForm):
             self._add(functools.partial(task.form.fill, steps), [task, *task.parts.values()])
         else:
             self._add(functools.partial(task.form.make, steps), task.parts.values(), self._places[task])
 
-    def _add_slot_writes(self, writes: Sequence[New | Write]) -> None:
+    def _add_slot_writes(self, writes: Sequence[_Task]) -> None:
         """A model has one such write for each parameter, so a run of them is one action."""
         names = [step.key for write in writes for step in write.parts]
         self._add(functools.partial(_set_slots, names), [part for write in writes for part in _inputs(write)])
 
 
-def _sets_one_slot(task: New | Write) -> bool:
+def _sets_one_slot(task: _Task) -> bool:
     if not isinstance(task, Write) or task.steps is None or len(task.steps) != 1:
         return False
     return task.steps[0].how == SLOT and task.steps[0] in task.parts
@@ -93,17 +96,21 @@ def _set_slots(names: Sequence[str], *targets_and_values: object) -> None:
     list(map(object.__setattr__, targets, names, new_values))  # a loop in C
 
 
+def _append(target: list, *items: object) -> None:
+    target.extend(items)
+
+
 def _write(watched: Steps | None, steps: Steps, target: object, *parts: object) -> None:
     objects.write_parts(target, watched, dict(zip(steps, parts)))
 
 
-def _inputs(task: New | Write) -> list[Part]:
+def _inputs(task: _Task) -> list[Part]:
     return [*task.parts.values()] if isinstance(task, New) else [task.target, *task.parts.values()]
 
 
-def _schedule(template: Template) -> list[New | Write]:
+def _schedule(template: Template) -> list[_Task]:
     """Each object after its parts, and each write after what it stores."""
-    schedule: list[New | Write] = []
+    schedule: list[_Task] = []
     visited: set[New] = set()
     for write in template.writes:
         schedule += [*_parts_first(write.parts.values(), visited), write]

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple, cast
 
-from jaxstable.capture.sources import ATTR, ITEM, Step
+from jaxstable.capture.sources import ALL_ITEMS, ATTR, ITEM, Step
 from jaxstable.capture.usage import WHOLE, DottedName, Usage, Use
 
 _MUTATORS = frozenset({
@@ -21,13 +21,18 @@ _MUTATORS = frozenset({
     "add", "discard", "sort", "reverse", "fill", "setattr", "delattr", "__setattr__", "__setitem__", "put", "rotate",
     "move_to_end", "subtract", "heappush", "heappop", "shuffle", "copyto", "putmask", "fill_diagonal",
 })  # fmt: skip
+_OUTPUTS = ("print", "debug", "info", "warning", "warn")
+_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 _VARS = DottedName(True, ("vars",))
+_GETATTR = DottedName(True, ("getattr",))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
     """Every name and string in the code, and in the code inside it."""
     yield from code.co_names
-    for constant in code.co_consts:
+    for constant in (
+        item for each in code.co_consts for item in (each if type(each) in (tuple, frozenset) else [each])
+    ):
         if type(constant) is CodeType:
             yield from _names_in(constant)
         elif type(constant) is str:
@@ -40,13 +45,14 @@ class Summary:
     def __init__(self, code: CodeType) -> None:
         self.globals: dict[str, Usage] = {}
         self.variables = {name: Usage(name=DottedName(False, (name,))) for name in code.co_freevars}
-        self.imports: set[str] = set()
-        self.dunders = {name for name in _names_in(code) if name.startswith("__")}
+        self.imports: dict[str, Usage] = {}  # by the name of the module, with a dot for each level of a relative one
+        self.names = frozenset(_names_in(code))
         self.tests_identity = False  # of two objects, with `is` or `id`
         self.tests_types = False  # with `is True`, `is False` or a `match`
         self.formats_text = False  # with an f-string, `%` or `str.format`
         self.catches_errors = False
         self.reads_frame = False
+        self.computes_names = False  # of attributes, for `getattr`
         self.may_write = False
         self.positional = code.co_varnames[: code.co_argcount]
         self.keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
@@ -72,6 +78,24 @@ def summarize(code: CodeType) -> Summary:
     if summary is None:
         summary = _summaries[code] = Summary(code)
     return summary
+
+
+def is_inside_output(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at this offset belongs to a call of `print`, or of a logger's method."""
+    instructions = [
+        each for each in dis.get_instructions(code) if each.positions and each.positions.col_offset is not None
+    ]
+    spans = {each.offset: _span(each) for each in instructions}
+    starts = {spans[each.offset][0] for each in instructions if each.opname in _LOADS and each.argval in _OUTPUTS}
+    calls = [spans[each.offset] for each in instructions if each.opname.startswith("CALL")]
+    start, end = spans[max((each for each in spans if each <= offset), default=0)] if spans else ((), ())
+    return any(first in starts and first <= start and end <= last for first, last in calls)
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple, tuple]:
+    assert instruction.positions is not None
+    line, last_line, column, last_column = instruction.positions
+    return (line, column), (last_line, last_column)
 
 
 class _Constant(NamedTuple):
@@ -147,8 +171,8 @@ class _Simulation:
         while self.stack:
             self.use(self.stack.pop())
 
-    def part(self, owner: _StackEntry, step: Step | None) -> Usage | None:
-        if isinstance(owner, Usage) and step is not None:
+    def part(self, owner: _StackEntry, step: Step) -> Usage | None:
+        if isinstance(owner, Usage):
             return owner.part(step)
         self.use(owner)
         return None
@@ -158,14 +182,16 @@ class _Simulation:
         self.use(key)
         if isinstance(key, _Constant) and type(key.value) in (int, str):
             return self.part(owner, Step(ITEM, key.value))
-        return self.part(owner, None)
+        return self.part(owner, ALL_ITEMS)
 
     def store(self, target: Usage | None) -> None:
         value = self.pop()
         self.summary.may_write = True
         if target is not None:
             target.uses.add(Use.WRITTEN)
-        if not (isinstance(value, _Increment) and value.of is target):
+        if isinstance(value, _Increment) and value.of is target:
+            value.of.uses.add(Use.COUNTED)
+        else:
             self.use(value)
 
     def assign_local(self, name: str) -> None:
@@ -198,7 +224,18 @@ class _Simulation:
         constants = [side.value for side in self.stack[-2:] if isinstance(side, _Constant)]
         self.summary.tests_identity |= not constants
         self.summary.tests_types |= any(constant is not None for constant in constants)
-        self.consume(2)
+        use = Use.TESTED if constants == [None] else Use.WHOLE
+        self.use(self.pop(), use)
+        self.use(self.pop(), use)
+        self.stack.append(None)
+
+    def import_module(self, name: str) -> None:
+        names, level = self.pop(), self.pop()
+        name = "." * getattr(level, "value", 0) + name
+        imports = self.summary.imports
+        imports.setdefault(name, Usage(Use.TESTED))
+        is_from_import = not (isinstance(names, _Constant) and names.value is None)
+        self.stack.append(imports.setdefault(name if is_from_import else name.partition(".")[0], Usage(Use.TESTED)))
 
     def step(self, op: str, instruction: dis.Instruction) -> None:
         stack, value, arg = self.stack, instruction.argval, instruction.arg or 0
@@ -248,6 +285,15 @@ class _Simulation:
             stack.append(None)
         elif op == "IS_OP":
             self.compare_identity()
+        elif op == "POP_TOP":
+            self.use(self.pop(), Use.TESTED)
+        elif op.startswith("POP_JUMP") and op.endswith("_NONE"):
+            self.use(self.pop(), Use.TESTED)
+            self.escape_all()
+        elif op == "IMPORT_NAME":
+            self.import_module(value)
+        elif op == "IMPORT_FROM" and stack:
+            stack.append(self.part(stack[-1], Step(ATTR, value)))
         elif op == "PUSH_NULL":
             stack.append(_NULL)
         elif op == "KW_NAMES":
@@ -296,6 +342,7 @@ class _Simulation:
         self.use(callee, Use.CALLED)
         name = callee.name if isinstance(callee, Usage) else None
         self.summary.reads_frame |= name == _VARS and not count
+        self.summary.computes_names |= name == _GETATTR and count > 1 and not isinstance(args[1], _Constant)
         self.summary.may_write |= "out" in keywords
         keys: list[int | str] = [*range(count - len(keywords)), *keywords]
         for key, value in zip(keys, args):
@@ -307,14 +354,11 @@ class _Simulation:
 
     def unmodelled(self, instruction: dis.Instruction) -> None:
         op, name = instruction.opname, instruction.argval
-        level = getattr(self.stack[-2], "value", 0) if op == "IMPORT_NAME" and len(self.stack) > 1 else 0
         self.escape_all()
         self.summary.may_write |= op.startswith(("STORE", "DELETE")) and not op.endswith(("FAST", "NAME"))
         self.summary.tests_types |= op.startswith("MATCH_")
         self.summary.formats_text |= op.startswith(("FORMAT_", "BUILD_INTERPOLATION"))
-        if op == "IMPORT_NAME":
-            self.summary.imports.add("." * level + name)
-        elif op in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+        if op in ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             self.summary.global_usage(name).uses.add(Use.WHOLE)
         elif op == "DELETE_GLOBAL":
             self.summary.global_usage(name).uses.update((Use.WHOLE, Use.WRITTEN))

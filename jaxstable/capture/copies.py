@@ -1,4 +1,4 @@
-"""The template for a copy of a call with some values replaced. The user's objects are never touched."""
+"""The template for a copy of a call with some values replaced. Making the copy touches none of the user's objects."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,24 +16,32 @@ class CopiedCall(NamedTuple):
 
     call: Call
     copies: dict[Node, object]
+    lent: dict[Node, object]  # what belongs in each lent place that leads to a replaced value
 
 
 def copy_call(snapshot: Snapshot, replaced: Sequence[Node], leaves: Sequence[object], pinned: set[Node]) -> CopiedCall:
     """Copies only the pytrees of the arguments, what leads to a replaced value, and what the trace may change."""
     changeable = [node for node in snapshot.of_kind(Kind.OBJECT, Kind.FLAT) if node.stateful] + [*snapshot.scratch]
     changed = snapshot.holders([*replaced, *(node for node in changeable if node not in pinned)])
-    writer = _TemplateWriter(replaced, changed)
-    template = writer.template([snapshot.roots[source] for source in (FUN, ARGS, KWARGS)])
-    roots, made = Builder(template).build_and_list(leaves)
-    return CopiedCall(Call(*roots), {node: made[new] for node, new in writer.new.items() if node.kind is not Kind.TREE})
+    if changed and (rebound := snapshot.rebound_globals):
+        users = [node for node in snapshot.of_kind(Kind.FUNCTION) if not rebound.isdisjoint(node.globals)]
+        changed |= snapshot.holders(users)
+    lent = [node for node in snapshot.lent if node.target in changed]
+    writer = _TemplateWriter(replaced, changed, snapshot.rebound_globals)
+    template = writer.template([*(snapshot.roots[source] for source in (FUN, ARGS, KWARGS)), *lent])
+    (fun, args, kwargs, *stand_ins), made = Builder(template).build_and_list(leaves)
+    # The pytrees of the arguments are the function's own. One inside a stateful object is part of its state.
+    copies = {node: made[new] for node, new in writer.new.items() if node.kind is not Kind.TREE or node.stateful}
+    return CopiedCall(Call(fun, args, kwargs), copies, dict(zip(lent, stand_ins)))
 
 
 class _TemplateWriter:
     """Makes each `New` first and its parts later, so that it never recurses."""
 
-    def __init__(self, replaced: Sequence[Node], changed: set[Node]) -> None:
+    def __init__(self, replaced: Sequence[Node], changed: set[Node], rebound_globals: set[Node]) -> None:
         self._leaves = {node: Leaf(position) for position, node in enumerate(replaced)}
         self._changed = changed
+        self._rebound_globals = rebound_globals
         self.new: dict[Node, New] = {}
         self._without_parts: list[Node] = []
 
@@ -69,12 +77,16 @@ class _TemplateWriter:
             return self._changed_parts(node)
         parts: Parts = {step: Const(value) for step, value in objects.contents(node.value).items()}
         parts.update(self._changed_parts(node))
-        if any(entry in self._changed for entry in node.globals):
+        if any(self._is_replaced(entry) or entry in self._rebound_globals for entry in node.globals):
             parts[GLOBALS] = self._copy(node.children[GLOBALS].target)
         return parts
 
     def _changed_parts(self, node: Node) -> Parts:
-        return {step: self._part(child) for step, child in node.children.items() if child in self._changed}
+        return {step: self._part(child) for step, child in node.children.items() if self._is_replaced(child)}
+
+    def _is_replaced(self, part: Node) -> bool:
+        """In the copy of its parent."""
+        return part in self._changed and not part.is_detached
 
     def _tree_parts(self, node: Node) -> Parts:
         branches = {branch.step: self._part(branch) for branch in node.branches()}

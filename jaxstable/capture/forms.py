@@ -26,7 +26,6 @@ from jaxstable.capture.sources import (
 from jaxstable.compat import pytrees
 
 Steps = tuple[Step, ...]
-_FUNCTION_NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
 
 
 class MutableForm:
@@ -192,7 +191,7 @@ def form_of(value: Any) -> Form:
     """How to make another like an exception, or like an object that `can_copy`."""
     cls = type(value)
     if cls is types.FunctionType:
-        names = {name: getattr(value, name) for name in _FUNCTION_NAMES}
+        names = {name: getattr(value, name) for name in functools.WRAPPER_ASSIGNMENTS}
         return Function(value.__code__, value.__globals__, names, dict(vars(value)))
     if cls in COMPOSITES:
         # Without options there is no need for the original, which may hold tracers.

@@ -1,5 +1,6 @@
 """Notices what running code did to the objects of a snapshot, and can undo it."""
 
+import collections
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 
 from jaxstable.capture import objects, rules, values
 from jaxstable.capture.objects import Contents
-from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ALL_ITEMS, ATTR, DICT, MEMBER, Step
+from jaxstable.capture.snapshot import Kind, Node, Snapshot, suffix
+from jaxstable.capture.sources import ALL_ITEMS, DICT, ITEM, Step
 from jaxstable.capture.values import MISSING
 
 
@@ -38,11 +39,57 @@ class Change(NamedTuple):
     @property
     def is_read_back(self) -> bool:
         """Whether the code also reads what was changed."""
+        return any(map(self.is_read_back_at, self.steps))
+
+    def is_read_back_at(self, step: Step) -> bool:
         node = self.record.node
         if node.whole or node.kind is Kind.NUMPY:
             return True
-        appends_and_reads = ALL_ITEMS in node.written and bool(node.children)
-        return appends_and_reads or any(step in node.children for step in self.steps)
+        return step in node.children or (ALL_ITEMS in node.written and bool(node.children))
+
+    @property
+    def is_piecewise(self) -> bool:
+        """Whether each step can be written by itself. If not, it takes all of the new contents."""
+        if self.record.steps is not None or issubclass(type(self.record.target), type | types.ModuleType):
+            return True
+        items, old_items = ([step for step in parts if step.how == ITEM] for parts in (self.after, self.before))
+        if issubclass(type(self.record.target), dict):
+            return items[: len(old_items)] == old_items
+        return not any(step.how == ITEM for step in self.steps)
+
+    def divided(self, steps: list[Step]) -> tuple["Change", "Change"]:
+        """A piecewise change as two: one at these steps, and one at the others."""
+
+        def part(chosen: list[Step]) -> Change:
+            before, after = ({step: parts[step] for step in chosen if step in parts} for parts in self[1:3])
+            return Change(self.record._replace(steps=tuple(chosen)), before, after, chosen)
+
+        return part(steps), part([step for step in self.steps if step not in steps])
+
+    def appended(self) -> list[object] | None:
+        """The new items, if all that happened is that they were appended to a list or deque."""
+        target = self.record.target
+        if self.record.steps is not None or type(target) not in (list, collections.deque):
+            return None
+        old, new = ([item for step, item in parts.items() if step.how == ITEM] for parts in self[1:3])
+        is_full = len(new) == getattr(target, "maxlen", None)  # and so may have dropped its first items
+        for dropped in range(len(old) + 1 if is_full else 1):
+            kept = len(old) - dropped
+            if kept < len(new) and all(old[dropped + n] is new[n] for n in range(kept)):
+                return new[kept:]
+        return None
+
+    def differs_from(self, other: "Change", step: Step) -> bool:
+        """Whether another change of the same object leaves something else at this step, or in a sequence at any."""
+        is_piecewise = self.is_piecewise and other.is_piecewise
+        differing = changed_steps(self.after, other.after)
+        return step in differing if is_piecewise else bool(differing)
+
+    def label_at(self, step: Step) -> str:
+        node = self.record.node
+        if node.kind is Kind.NAMESPACE or (node.kind is Kind.KNOWN and type(node.value) is dict):
+            return str(step.key)
+        return node.label + (suffix(node.value, step) if self.is_piecewise else "")
 
 
 def changed_steps(before: Contents, after: Contents) -> list[Step]:
@@ -56,17 +103,15 @@ def changed_steps(before: Contents, after: Contents) -> list[Step]:
     return steps
 
 
-def _watched_steps(node: Node) -> tuple[Step, ...] | None:
+def _watched_steps(node: Node, snapshot: Snapshot) -> tuple[Step, ...] | None:
     """Which parts of a node's object the walked code can change. None for any."""
-    if node.kind is Kind.CELL:
+    if node.kind is Kind.CELL or (node.kind in (Kind.NAMESPACE, Kind.KNOWN) and node.whole):
         return None
-    if node.kind in (Kind.OBJECT, Kind.FLAT) and (node.whole or ALL_ITEMS in node.written):
+    if node.kind is Kind.TREE:  # only one that a stateful object holds is the caller's own
+        return None if node.stateful and type(node.value) in (list, dict) else ()
+    is_any_written = node.whole or ALL_ITEMS in node.written or (snapshot.may_write and node in snapshot.oversized)
+    if node.kind in (Kind.OBJECT, Kind.FLAT) and is_any_written:
         return None if objects.is_mutable(node.value) else ()
-    if node.kind is Kind.NAMESPACE and node.whole:
-        return (*node.written, *node.children)
-    if node.kind is Kind.KNOWN and node.whole:
-        names = [step.key for step in (*node.written, *node.children) if step.how in (ATTR, MEMBER)]
-        return tuple(Step(ATTR, name) for name in dict.fromkeys(names))
     return node.written
 
 
@@ -79,14 +124,14 @@ class Journal:
             if node.kind is Kind.NUMPY:
                 if snapshot.may_write or not node.is_direct:
                     self.records.append(Record(node, node.value, None))
-            elif (steps := _watched_steps(node)) != ():
+            elif (steps := _watched_steps(node, snapshot)) != ():
                 self.records.append(Record(node, node.value, steps))
                 if node in copies:
                     self.records.append(Record(node, copies[node], steps))
         for node, module in copies.items():
             if node.kind is Kind.MODULE:
                 namespace = node.children[DICT].target
-                self.records.append(Record(namespace, module, _watched_steps(namespace)))
+                self.records.append(Record(namespace, vars(module), _watched_steps(namespace, snapshot)))
         self._baseline = [record.read() for record in self.records]
 
     def extend(self, records: Iterable[Record]) -> None:

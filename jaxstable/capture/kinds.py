@@ -1,21 +1,18 @@
-"""What kind of thing a value or a member of a class is, as far as the walk is concerned."""
+"""What kind of thing a value is, as far as the walk is concerned."""
 
-import dataclasses
 import enum
-import inspect
 import types
 
 import jax
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.capture import objects, rules, values
+from jaxstable.capture import keys, objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES
 from jaxstable.capture.snapshot import Kind
 from jaxstable.compat import pytrees
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod)
-_MAX_PLAIN_ITEMS = 100
 
 
 def kind_of(value: object) -> Kind:
@@ -26,6 +23,10 @@ def kind_of(value: object) -> Kind:
         return Kind.CONSTANT
     if values.is_array(value):
         return Kind.ARRAY
+    if values.is_host_number(value):
+        return Kind.IDENTITY
+    if keys.is_keyed(cls):
+        return Kind.KEYED
     if issubclass(cls, np.ndarray):
         return Kind.NUMPY if type(value) is np.ndarray and not value.dtype.hasobject else Kind.OPAQUE
     if issubclass(cls, types.ModuleType):
@@ -51,6 +52,11 @@ def is_tree_node(value: object) -> bool:
     return pytrees.is_node_class(type(value)) and not rules.is_stateful(value)
 
 
+def leaves(tree: object) -> list[object]:
+    """It stops at stateful objects, which may refer to each other in a cycle."""
+    return jax.tree.leaves(tree, is_leaf=rules.is_stateful)
+
+
 def has_plain_attributes(value: object) -> bool:
     """Whether reading one attribute runs no code, so that the others can be left alone."""
     cls = type(value)
@@ -67,18 +73,6 @@ def is_library_method(value: object) -> bool:
     return owner is not None and origins.is_library_class(owner if isinstance(owner, type) else type(owner))
 
 
-def is_plain_data(value: object) -> bool:
-    if type(value) is dict or type(value) is list:
-        items = value.values() if type(value) is dict else value
-        is_small = len(value) <= _MAX_PLAIN_ITEMS
-        return is_small and all(values.is_constant(item) or values.is_array(item) for item in items)
-    is_record = type(value) is types.SimpleNamespace or dataclasses.is_dataclass(type(value))
-    return is_record or values.is_jax_value(value) or type(value) is str
-
-
-# Members of classes
-
-
 def is_descriptor(member: object) -> bool:
     return hasattr(type(member), "__get__")
 
@@ -86,31 +80,3 @@ def is_descriptor(member: object) -> bool:
 def is_custom_descriptor(member: object) -> bool:
     """Whether reading this member runs code that does more than bind a function."""
     return is_descriptor(member) and type(member) not in _PLAIN_DESCRIPTORS
-
-
-def is_generated(member: object) -> bool:
-    """Whether this method was written by `dataclasses`, and so reads only fields."""
-    function = inspect.unwrap(member) if type(member) is types.FunctionType else None
-    return type(function) is types.FunctionType and "__create_fn__" in function.__code__.co_qualname
-
-
-def may_be_users_dunder(name: str, member: object) -> bool:
-    is_data = not callable(member) and not is_descriptor(member)
-    return is_data and name.startswith("__") and name not in ("__annotations__", "__dataclass_fields__")
-
-
-def is_class_boilerplate(cls: type, name: str, member: object) -> bool:
-    if values.is_inert(member) and type(member) is not object and not isinstance(member, enum.Enum):
-        return True
-    is_namedtuple = hasattr(cls, "_fields")
-    if name.startswith("__") and name.endswith("__"):
-        if name != "__firstlineno__" and values.is_jax_value(member) and type(member) is not bool:
-            return False
-        is_code = callable(member) or is_descriptor(member)
-        is_namedtuple_method = is_namedtuple and name in ("__new__", "__repr__", "__getnewargs__")
-        return not is_code or is_namedtuple_method or name in ("__replace__", "__annotate_func__")
-    if is_namedtuple and name in ("_fields", "_make", "_replace", "_asdict"):
-        return True
-    if issubclass(cls, enum.Enum):
-        return name.startswith("_") and (name.endswith("_") or name.startswith("_unhashable"))
-    return rules.for_class(cls).is_class_bookkeeping(name)

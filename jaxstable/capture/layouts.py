@@ -1,7 +1,9 @@
 """Where the instances of a class keep their state."""
 
 import collections
+import contextvars
 import functools
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -16,7 +18,9 @@ from jaxstable.compat.classes import JitFunction
 
 _MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
-_BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, functools.partial, object)
+_BASES = (*_MAPPINGS, *_SEQUENCES, types.SimpleNamespace, functools.partial, threading.local, object)
+# Python describes the layout of a class with these, which look like slots.
+_NOT_SLOTS = ("__dict__", "__weakref__", "__dictoffset__", "__weaklistoffset__", "__vectorcalloffset__")
 
 
 class Layout(NamedTuple):
@@ -69,12 +73,12 @@ def _find_layout(cls: type) -> Layout | None:
         name: member
         for base in cls.__mro__
         for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType and not name.startswith("__")
+        if type(member) is types.MemberDescriptorType and name not in _NOT_SLOTS
     }
     base = next(base for base in _BASES if issubclass(cls, base))
     if base is collections.deque:
         slots["maxlen"] = collections.deque.maxlen
-    return Layout(base, slots, cls.__dictoffset__ != 0)
+    return Layout(base, slots, cls.__dictoffset__ != 0 or base is threading.local)
 
 
 class Composite(NamedTuple):
@@ -85,17 +89,28 @@ class Composite(NamedTuple):
     remake: Callable[..., object] | None = None
     # What else tells two instances apart, as a value that is safe to compare with `==`.
     options: Callable[[Any], object] | None = None
+    # Calling it calls its first part, and does nothing else with an argument that is no pytree.
+    passes_objects_on: bool = False
 
 
 def referent(reference: weakref.ref) -> object:
     return reference()
 
 
+def value_in_context(variable: contextvars.ContextVar) -> tuple:
+    """Empty if it has none."""
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
+
+
+_ARGUMENTS = Step(ATTR, "__args__")
 _NAME = Step(ATTR, "__name__")
 COMPOSITES: dict[type, Composite] = {
     types.MethodType: Composite((FUNC, SELF), lambda _, function, instance: types.MethodType(function, instance)),
     JitFunction: Composite((Step(READ, jits.function_of),), jits.jit_like, jits.options_of),
-    property: Composite((Step(ATTR, "fget"), Step(ATTR, "fset"))),
+    property: Composite((Step(ATTR, "fget"), Step(ATTR, "fset"), Step(ATTR, "fdel"))),
     staticmethod: Composite((FUNC,)),
     classmethod: Composite((FUNC,)),
     types.BuiltinMethodType: Composite((_NAME, SELF)),
@@ -103,8 +118,15 @@ COMPOSITES: dict[type, Composite] = {
     types.MappingProxyType: Composite((Step(READ, dict),)),
     jax.tree_util.PyTreeDef: Composite((Step(READ, pytrees.nodes_of),)),
     weakref.ReferenceType: Composite((Step(READ, referent),)),
+    contextvars.ContextVar: Composite((Step(READ, value_in_context),)),
+    types.GenericAlias: Composite((Step(ATTR, "__origin__"), _ARGUMENTS)),
+    types.UnionType: Composite((_ARGUMENTS,)),
 }
 
 
 def options_reader(cls: type) -> Callable[[Any], object] | None:
     return COMPOSITES[cls].options if cls in COMPOSITES else None
+
+
+def step_to_callee(cls: type) -> Step | None:
+    return COMPOSITES[cls].steps[0] if cls in COMPOSITES and COMPOSITES[cls].passes_objects_on else None

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import threading
 import types
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -24,6 +25,7 @@ from jaxstable.capture.sources import (
     Step,
 )
 from jaxstable.capture.values import MISSING
+from jaxstable.compat import jits
 
 Contents: TypeAlias = dict[Step, Any]
 _MAXLEN = Step(SLOT, "maxlen")
@@ -33,14 +35,16 @@ _MAXLEN = Step(SLOT, "maxlen")
 
 def can_take_apart(value: object) -> bool:
     cls = type(value)
+    if jits.has_lost_its_options(value):
+        return False
     return cls in (types.CellType, types.FunctionType) or cls in COMPOSITES or layout_of(cls) is not None
 
 
 def can_copy(value: object) -> bool:
     cls = type(value)
     if cls in COMPOSITES:
-        return COMPOSITES[cls].remake is not None
-    return can_take_apart(value) and not hasattr(cls, "__del__")
+        return COMPOSITES[cls].remake is not None and can_take_apart(value)
+    return can_take_apart(value) and not hasattr(cls, "__del__") and not issubclass(cls, threading.local)
 
 
 def is_ordinary(value: object) -> bool:
@@ -48,6 +52,7 @@ def is_ordinary(value: object) -> bool:
     return not (
         issubclass(type(value), type | types.ModuleType | enum.Enum)
         or values.is_array(value)
+        or values.is_host_number(value)
         or values.is_inert(value)
         or not can_copy(value)
         or (callable(value) and origins.is_library_export(value))
@@ -67,7 +72,8 @@ def is_mutable(value: object) -> bool:
 
 
 def instance_dict(value: object) -> dict[str, Any]:
-    return object.__getattribute__(value, "__dict__")
+    base: Any = threading.local if issubclass(type(value), threading.local) else object
+    return base.__getattribute__(value, "__dict__")
 
 
 def class_attribute(cls: type, name: str) -> Any:
@@ -88,7 +94,7 @@ def read(parent: Any, step: Step) -> Any:
         return parent.__closure__[key]
     try:
         return parent[key] if how == ITEM else getattr(parent, key)
-    except (LookupError, AttributeError, ValueError):  # an empty cell raises ValueError
+    except (LookupError, AttributeError, ValueError, NameError):  # from an empty cell, or a lazy annotation
         return MISSING
 
 
@@ -139,6 +145,8 @@ def read_parts(target: object, steps: tuple[Step, ...] | None) -> Contents:
     """The parts at these steps that exist, or with None all of them. A NumPy array gives a copy of its buffer."""
     if type(target) is np.ndarray:
         return {ALL_ITEMS: target.copy()}
+    if steps is None and issubclass(type(target), type | types.ModuleType):
+        return {Step(ATTR, name): part for name, part in list(vars(target).items())}
     if steps is None:
         return contents(target)
     found = {step: read_stored(target, step) for step in steps}
@@ -173,10 +181,10 @@ def write_parts(target: object, steps: tuple[Step, ...] | None, parts: Mapping[S
     """The inverse of `read_parts`."""
     if type(target) is np.ndarray:
         target[...] = parts[ALL_ITEMS]
-    elif steps is None:
+    elif steps is None and not issubclass(type(target), type | types.ModuleType):
         overwrite(target, parts)
     else:
-        for step in steps:
+        for step in {**read_parts(target, None), **parts} if steps is None else steps:
             value = parts.get(step, MISSING)
             if read_stored(target, step) is not value:
                 write(target, step, value)
@@ -199,11 +207,21 @@ def _overwrite_items(target: Any, layout: Layout, parts: Mapping[Step, Any]) -> 
     items = {step.key: item for step, item in parts.items() if step.how == ITEM}
     if base is collections.deque and parts.get(_MAXLEN) != read(target, _MAXLEN):
         base.__init__(target, (), parts[_MAXLEN])  # the only way to set it
-    base.clear(target)
     if layout.is_mapping:
-        for key, item in items.items():
-            base.__setitem__(target, key, item)
-    elif base is set:
+        _overwrite_entries(target, base, items)
+        return
+    base.clear(target)
+    if base is set:
         base.update(target, items.values())
     else:
         base.extend(target, items.values())
+
+
+def _overwrite_entries(target: Any, base: Any, entries: dict) -> None:
+    """Entries that stay are never removed meanwhile, as the mapping may be the globals of running code."""
+    for key in [key for key in base.keys(target) if key not in entries]:
+        base.__delitem__(target, key)
+    if any(old is not new for old, new in zip(base.keys(target), entries)):
+        base.clear(target)
+    for key, item in entries.items():
+        base.__setitem__(target, key, item)

@@ -105,7 +105,7 @@ class ThreadState(NamedTuple):
 
     label: str
     read: Callable[[], object]  # gives None where all are at their defaults
-    signs: Callable[[], DefaultSigns | None]
+    signs: Callable[[Collection[str]], DefaultSigns | None]  # given the modules that the call reaches
 
 
 class LibraryRule:
@@ -119,8 +119,6 @@ class LibraryRule:
     only_cleans_up = False
     # The keys of tables of bools that only the library reads, and only for their truth.
     flag_names: Collection[str] = ()
-    # What it offers for state that a call changes, as a remedy in error messages.
-    state_holder: str | None = None
 
     # Guards
 
@@ -132,6 +130,14 @@ class LibraryRule:
 
     def thread_state(self) -> ThreadState | None:
         return None
+
+    def must_inline(self) -> bool:
+        """Whether the library is in the middle of something, so that a call into it cannot be traced by itself."""
+        return False
+
+    def only_checks_types(self, function: FunctionType) -> bool:
+        """Whether this decorator passes its arguments on to `__wrapped__`, and looks at none without an annotation."""
+        return False
 
     def owns_locals_call(self, global_names: Collection[str]) -> bool:
         """Whether the library put every `locals()` into a function with these globals, and it is harmless."""

@@ -1,7 +1,7 @@
 """The result of a walk: every value that a call can read, and how it was reached."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxstable.capture import rules
@@ -40,6 +40,7 @@ class Kind(enum.Enum):
     METHOD = enum.auto()  # a function of a class, bound to the parent node
     OBJECT = enum.auto()
     OPAQUE = enum.auto()  # it keeps its state where Python cannot see it
+    KEYED = enum.auto()  # it is not looked into, but compared by the key that is its only child, or else by identity
     INPUT = enum.auto()  # an array among the arguments
     SCALAR = enum.auto()  # a Python scalar among the arguments
     TREE = enum.auto()  # a pytree node among the arguments
@@ -57,11 +58,14 @@ class Node:
     __slots__ = (
         "children",
         "depth",
+        "escapes",
         "fixed",
         "globals",
-        "is_converted",
         "is_counted",
+        "is_detached",
         "is_direct",
+        "is_installed_data",
+        "is_only_staged",
         "is_operand",
         "item_keys",
         "kind",
@@ -90,15 +94,19 @@ class Node:
         self.whole = False  # every part is read, so parts that come or go matter too
         self.item_keys: tuple = ()  # of a container that is read whole, as the walk found them
         self.fixed = False  # it cannot be replaced in a copy of its parent
+        self.is_detached = False  # it is replaced without a copy of its parent; see `Snapshot.lent`
+        self.escapes = False  # to code that may do anything with it
         self.is_direct = True  # it flows only into JAX operations and arithmetic
         self.is_operand = False  # of arithmetic, which Python may do by itself
-        self.is_converted = False  # to a Python or NumPy value, on some path through the code
+        self.is_only_staged = True  # each use gives a tracer, even where it is concrete, and never itself
         self.stateful = False  # it is, or belongs to, an object whose rule `is_stateful`
         self.is_counted = True  # by the budget of the walk
+        self.is_installed_data = False  # reached from the globals, classes or functions of an installed package
         self.depth = 0
         if parent is not None:
             self.stateful = parent.stateful
             self.is_counted = parent.is_counted and not parent.stateful
+            self.is_installed_data = parent.is_installed_data
             self.depth = parent.depth + 1
 
     @property
@@ -107,7 +115,7 @@ class Node:
         if self.name is None:
             suffixes, node = [], self
             while node.name is None and node.parent is not None:
-                suffixes.append(_suffix(node.parent.value, node.step))
+                suffixes.append(suffix(node.parent.value, node.step))
                 node = node.parent
             self.name = (node.name or "") + "".join(reversed(suffixes))
         return self.name
@@ -116,12 +124,20 @@ class Node:
         """The children of a pytree node."""
         return [child for step, child in self.children.items() if step != METADATA]
 
+    def lineage(self) -> Iterator["Node"]:
+        """This node, its parent, and so on."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
     def note_write(self, step: Step) -> None:
         if step not in self.written:
             self.written += (step,)
 
 
-def _suffix(parent: object, step: Step) -> str:
+def suffix(parent: object, step: Step) -> str:
+    """What this step adds to the label of the parent."""
     how, key = step
     if how == ITEM:
         fields = getattr(type(parent), "_fields", None)
@@ -143,6 +159,12 @@ class Snapshot:
         self.consumable: Node | None = None  # an iterator or generator, which reading changes
         self.scratch: set[Node] = set()  # cells whose changes mean nothing, and so are made on copies and dropped
         self.library_modules: set[str] = set()  # the names of those whose code can be reached
+        self.unimported: set[str] = set()  # modules that the code may import, and whose data is not there yet
+        # Places that the code writes, in objects that cannot be copied. A trace puts its stand-ins right there.
+        self.lent: list[Node] = []
+        self.rebound_globals: set[Node] = set()  # written and read, so all who name one must share their globals
+        self.addressed: set[Node] = set()  # objects whose `id` the code may see
+        self.oversized: set[Node] = set()  # containers with too many items to give each a node
         self.over_budget = False
         self.must_inline = False  # the call is part of a library's running method, and cannot be traced by itself
         # What any of the code that was reached may do:
@@ -150,6 +172,7 @@ class Snapshot:
         self.tests_identity = False
         self.catches_errors = False
         self.overloads_operators = False
+        self.reads_types = False  # with `type`, which no stand-in can answer for
         self.evaluates_early = False  # with `jax.ensure_compile_time_eval`
 
     def of_kind(self, *kinds: Kind) -> list[Node]:
@@ -158,10 +181,6 @@ class Snapshot:
     def libraries(self) -> list[rules.LibraryRule]:
         """The libraries whose settings the call may read."""
         return [library for library in rules.libraries if library.may_be_used_by(self.library_modules)]
-
-    def rebinds_a_global_that_it_reads(self) -> bool:
-        namespaces = self.of_kind(Kind.NAMESPACE)
-        return any(step in node.children for node in namespaces for step in node.written)
 
     def pinned(self) -> set[Node]:
         """The nodes that the function also reaches through something that cannot be copied."""
@@ -182,7 +201,8 @@ def _held_by(node: Node) -> list[Node]:
         return []
     if node.kind is Kind.ALIAS:
         return [node.target]
-    return [child for child in node.children.values() if child.kind is not Kind.NAMESPACE] + node.globals
+    parts = (*node.children.values(), *node.globals)
+    return [part for part in parts if part.kind is not Kind.NAMESPACE and not part.is_detached]
 
 
 def reachable(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:

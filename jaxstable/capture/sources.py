@@ -16,6 +16,8 @@ BRANCH = "branch"  # the child at this position in a pytree node, or with the ke
 ROOT = "root"  # a part of the call: fun, args or kwargs
 KNOWN = "known"  # an object that is the same for every call, such as a class. The key is its name and a serial number
 RESULT = "result"  # key(), which reads a library's thread-local state
+COMPUTED = "computed"  # arithmetic on numbers. The key is the operator, and a source for each operand
+LITERAL = "literal"  # a number in such arithmetic. The key is the number and its `repr`, as 1 equals 1.0
 
 
 class Step(NamedTuple):
@@ -38,7 +40,7 @@ PARTIAL_ARGS = Step(SLOT, "args")
 PARTIAL_KEYWORDS = Step(SLOT, "keywords")
 KEYS = Step(READ, tuple)
 METADATA = Step(BRANCH, None)
-ALL_ITEMS = Step(ITEM, ...)  # the buffer of a NumPy array, or whichever item an `append` adds
+ALL_ITEMS = Step(ITEM, ...)  # the buffer of a NumPy array, whichever item an `append` adds, or any item
 
 
 class Source(tuple[Step, ...]):
@@ -72,7 +74,7 @@ class Source(tuple[Step, ...]):
         return text
 
 
-def start(how: str, key: str | tuple[str, int] | Callable[[], object]) -> Source:
+def start(how: str, key: str | tuple | Callable[[], object]) -> Source:
     return Source([Step(how, key)])
 
 
@@ -94,6 +96,10 @@ def _spell(step: Step, parent: str) -> str:
     if how == KNOWN:
         name, serial = key
         return f"<{name} #{serial}>" if serial else f"<{name}>"
+    if how == COMPUTED:
+        return f"{key[0].__name__}({', '.join(map(repr, key[1:]))})"
+    if how == LITERAL:
+        return key[1]
     if how in (READ, RESULT):
         return f"{key.__name__}({parent})"
     if how in (ATTR, SLOT):

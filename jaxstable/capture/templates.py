@@ -56,11 +56,19 @@ class Write:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
+class Append:
+    """New items for a list or deque that exists already, however long it is by now."""
+
+    target: Const | Given
+    parts: Parts
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class Template:
     """A build makes the writes, in order, and then the result."""
 
     result: Part
-    writes: Sequence[Write] = ()
+    writes: Sequence[Write | Append] = ()
 
 
 class Disassembler:

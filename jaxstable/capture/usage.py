@@ -12,9 +12,14 @@ class Use(enum.Enum):
     WHOLE = enum.auto()  # anything may be done with it
     CALLED = enum.auto()
     OPERAND = enum.auto()  # of arithmetic or of an ordering
-    WRITTEN = enum.auto()  # assigned, or counted up, without the old value going anywhere
+    WRITTEN = enum.auto()  # assigned, without the old value going anywhere
+    COUNTED = enum.auto()  # the old value plus a literal int is written back, and goes nowhere else
+    TESTED = enum.auto()  # for being None, or for being there at all
 
     __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+_NOT_LOOKING_INSIDE = frozenset({Use.WRITTEN, Use.COUNTED, Use.TESTED})
 
 
 class DottedName(NamedTuple):
@@ -33,7 +38,7 @@ class Usage:
         self.uses = set(uses)
         self.name = name
         self.in_place = False  # on the left of `+=` or the like
-        self.parts: dict[Step, Usage] = {}  # attributes and constant subscripts
+        self.parts: dict[Step, Usage] = {}  # attributes and subscripts. A computed subscript is `ALL_ITEMS`
         self.aliases: list[Usage] = []  # local variables that it is assigned to
         self.passed_to: list[tuple[DottedName, int | str]] = []  # callee, and position or keyword
 
@@ -47,12 +52,12 @@ class Usage:
 
     @property
     def reading_uses(self) -> set[Use]:
-        """What is done with the value itself, apart from replacing it."""
-        return self.uses - {Use.WRITTEN}
+        """What is done with the value itself, apart from replacing it or testing for it."""
+        return self.uses - _NOT_LOOKING_INSIDE
 
     @property
     def is_read(self) -> bool:
-        return bool(self.parts or self.aliases or self.passed_to or self.reading_uses)
+        return bool(self.parts or self.aliases or self.passed_to or self.reading_uses or Use.TESTED in self.uses)
 
     @property
     def is_written(self) -> bool:

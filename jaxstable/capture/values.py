@@ -14,6 +14,7 @@ import threading
 import types
 import typing
 import weakref
+import zoneinfo
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -22,7 +23,7 @@ import numpy as np
 from jax.experimental import layout
 
 from jaxstable import origins
-from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, Primitive
+from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, NumberTracer, Primitive
 
 
 class _Missing:
@@ -38,9 +39,8 @@ MISSING: Any = _Missing()
 PYTHON_SCALARS = (bool, int, float, complex)
 _ATOMS = frozenset({*PYTHON_SCALARS, str, bytes, type(None), type(...), type(NotImplemented), range})
 _ARRAYS: tuple[type, ...] = (ArrayImpl, jax.core.Tracer, KeyArray, jax.Ref)
-_COMPARED_BY_VALUE = (
-    np.generic,
-    np.dtype,
+# For these, `==` is known to be strict.
+_COMPARED_BY_EQUALITY = (
     jax.sharding.Sharding,
     jax.sharding.PartitionSpec,
     jax.sharding.Mesh,
@@ -50,15 +50,22 @@ _COMPARED_BY_VALUE = (
     jax.Device,
     layout.Format,
     layout.Layout,
-    pathlib.PurePath,
-    datetime.date,
-    datetime.timedelta,
-    decimal.Decimal,
-    fractions.Fraction,
+    jax.tree_util.PyTreeDef,
     re.Pattern,
     types.CodeType,
-    types.GenericAlias,
-    types.UnionType,
+)
+_COMPARED_BY_VALUE = (
+    *_COMPARED_BY_EQUALITY,
+    np.generic,
+    np.dtype,
+    pathlib.PurePath,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    datetime.timezone,
+    zoneinfo.ZoneInfo,
+    decimal.Decimal,
+    fractions.Fraction,
 )
 # Nothing that these hold can reach a trace except through an impure read.
 _INERT = (
@@ -92,7 +99,11 @@ def is_constant(value: object, depth: int = 4) -> bool:
         return is_constant((value.start, value.stop, value.step), depth)
     if type(value) is jax.tree_util.PyTreeDef:
         return is_plain_tree(value)
-    return issubclass(cls, _COMPARED_BY_VALUE) and not issubclass(cls, np.void)
+    if not issubclass(cls, _COMPARED_BY_VALUE) or issubclass(cls, np.void) or not origins.is_library_class(cls):
+        return False
+    if isinstance(value, datetime.datetime | datetime.time):
+        return is_constant(value.tzinfo)
+    return not isinstance(value, np.dtype) or value.metadata is None
 
 
 def is_plain_tree(treedef: jax.tree_util.PyTreeDef) -> bool:
@@ -114,8 +125,10 @@ def is_inert(value: object) -> bool:
         return origins.is_library_class(cls)
     if type(value) is np.ufunc:
         return not value.__name__.endswith("(vectorized)")  # `np.frompyfunc` hides a Python function
-    is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter") or cls.__module__ == "typing"
-    return cls is object or is_class_machinery or issubclass(cls, _INERT)
+    if cls.__module__ == "typing":  # an alias, such as `Annotated[float, unit]`, holds other objects
+        return not hasattr(value, "__args__")
+    is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter")
+    return cls is object or is_class_machinery or (issubclass(cls, _INERT) and origins.is_library_class(cls))
 
 
 def differs(a: Any, b: Any) -> bool:
@@ -124,9 +137,12 @@ def differs(a: Any, b: Any) -> bool:
     if type(a) is not cls:
         return True
     if cls is float:
-        if a == b:
-            return not a and math.copysign(1, a) != math.copysign(1, b)
-        return a == a or b == b
+        if a == b and a:
+            return False
+        is_same_size = a == b or (a != a and b != b)
+        return not is_same_size or math.copysign(1, a) != math.copysign(1, b)
+    if cls is int or cls is str:
+        return a != b
     if cls is tuple:
         return len(a) != len(b) or any(x is not y and differs(x, y) for x, y in zip(a, b))
     if cls is frozenset:
@@ -135,7 +151,10 @@ def differs(a: Any, b: Any) -> bool:
         return repr(a) != repr(b)
     if issubclass(cls, np.generic):
         return a.dtype != b.dtype or a.tobytes() != b.tobytes()
-    return bool(a != b)
+    if cls in _ATOMS or issubclass(cls, _COMPARED_BY_EQUALITY):
+        return bool(a != b)
+    # One instant in two time zones is equal, as are two spellings of a Windows path.
+    return bool(a != b) or repr(a) != repr(b)
 
 
 def is_same(a: object, b: object) -> bool:
@@ -143,9 +162,25 @@ def is_same(a: object, b: object) -> bool:
     return a is b or (is_constant(b) and not differs(a, b))
 
 
+_without_lines: weakref.WeakKeyDictionary[types.CodeType, types.CodeType] = weakref.WeakKeyDictionary()
+
+
+def without_lines(code: types.CodeType) -> types.CodeType:
+    """Equal for code that has only moved, as when a comment is added above it."""
+    found = _without_lines.get(code)
+    if found is None:
+        constants = tuple(without_lines(each) if type(each) is types.CodeType else each for each in code.co_consts)
+        found = _without_lines[code] = code.replace(co_firstlineno=1, co_linetable=b"", co_consts=constants)
+    return found
+
+
+def code_differs(a: types.CodeType, b: types.CodeType) -> bool:
+    return a != b and (a.co_name != b.co_name or without_lines(a) != without_lines(b))
+
+
 def is_array(value: object) -> TypeGuard[jax.Array]:
     """Whether this is a JAX array, a tracer or a Ref. `isinstance` would trust a proxy's `__class__`."""
-    return issubclass(type(value), _ARRAYS)
+    return issubclass(type(value), _ARRAYS) and not issubclass(type(value), NumberTracer)
 
 
 def is_concrete_array(value: object) -> TypeGuard[jax.Array]:
@@ -154,7 +189,12 @@ def is_concrete_array(value: object) -> TypeGuard[jax.Array]:
 
 
 def is_tracer(value: object) -> TypeGuard[jax.Array]:
-    return issubclass(type(value), jax.core.Tracer)
+    return issubclass(type(value), jax.core.Tracer) and not issubclass(type(value), NumberTracer)
+
+
+def is_host_number(value: object) -> TypeGuard[NumberTracer]:
+    """Whether this stands for a Python number during a trace. Only JAX takes it for a tracer."""
+    return issubclass(type(value), NumberTracer)
 
 
 def _is_numpy(value: object) -> TypeGuard[np.ndarray]:
@@ -169,7 +209,7 @@ def is_numeric_numpy(value: object) -> TypeGuard[np.ndarray]:
 
 def is_jax_value(value: object) -> bool:
     """Whether `jax.jit` would trace this as an argument, or return it as an array."""
-    return is_array(value) or is_numeric_numpy(value) or is_python_scalar(value)
+    return is_array(value) or is_numeric_numpy(value) or is_python_scalar(value) or is_host_number(value)
 
 
 def is_traceable(value: object) -> bool:

@@ -3,7 +3,7 @@
 `jax.extend` exports several of these, but importing it loads Pallas, which takes half as long as all of jaxstable.
 """
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 from jax._src import core, shard_map
 from jax._src.random import prng
@@ -35,3 +35,17 @@ KeyArray: TypeAlias = prng.PRNGKeyArray
 JitFunction: TypeAlias = _jax.PjitFunction
 
 INFER_SPECS = shard_map.Infer  # the default of `in_specs`
+
+
+class NumberTracer(core.Tracer):
+    """A scalar of no running transformation. JAX captures it as a const, as it does a tracer of an outer trace."""
+
+    __slots__ = ()
+    _never_ends = core.Trace()
+
+    def __init__(self, aval: Aval) -> None:
+        super().__init__(self._never_ends, aval)
+
+    def need(self) -> NoReturn:
+        """Report that only the real number will do."""
+        raise NotImplementedError

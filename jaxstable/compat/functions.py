@@ -1,7 +1,12 @@
 """What JAX's functions and objects do with the values that they hold or are given."""
 
-from types import FunctionType
+from collections.abc import Callable, Sequence
+from types import FrameType, FunctionType
 
+import jax
+import jax.numpy as jnp
+
+from jaxstable.compat.classes import JitFunction
 from jaxstable.origins import is_jax_file
 
 _ARRAY_MODULES = tuple(
@@ -15,6 +20,22 @@ FIRST_ORDER_MODULES = ("jax._src.numpy.", "jax._src.lax.", "jax._src.nn.", "jax.
 # Except those with one of these in their name, which take the user's functions as static arguments.
 HIGHER_ORDER_WORDS = ("ufunc_api", "vectorize", "control_flow", "optimize", "sparse", "piecewise", "<locals>")
 
+# While one of these runs, no operand is handed back as it is: a jitted call, an operator, indexing, and a few more.
+_MAKE_NEW_ARRAYS = frozenset(
+    {
+        "cache_miss",
+        "deferring_binary_op",
+        "rewriting_take",
+        "_scatter_update",
+        "fold_in",
+        "dynamic_slice",
+        "dynamic_update_slice",
+        "where",
+    }
+)
+# These ask whether an operand is concrete only to check or skip something.
+_ASK_WITHOUT_SPECIALISING = frozenset({"_convert_element_type"})
+
 
 def takes_arrays(function: object) -> bool:
     """Whether this is a JAX function that converts its arguments to arrays and computes with them."""
@@ -22,6 +43,28 @@ def takes_arrays(function: object) -> bool:
     if not module.startswith(_ARRAY_MODULES) or "initializers" in module:
         return False
     return getattr(function, "__name__", "") not in _HAND_BACK_TO_PYTHON
+
+
+def always_stages(function: object) -> bool:
+    """Whether one that `takes_arrays` gives a tracer even for concrete arrays. `asarray` would hand them back."""
+    return type(function) in (JitFunction, jnp.ufunc)
+
+
+def makes_new_array(frames: Sequence[FrameType]) -> bool:
+    """Whether the call of JAX that has these frames, innermost first, cannot return one of its operands."""
+    return any(frame.f_code.co_name in _MAKE_NEW_ARRAYS for frame in frames)
+
+
+def specialises_on_integer(frame: FrameType) -> bool:
+    """Whether the code that is asking for the value of a tracer may trace something else for a known int."""
+    while frame.f_back is not None and frame.f_globals["__name__"] == "jax._src.core":
+        frame = frame.f_back
+    return frame.f_code.co_name not in _ASK_WITHOUT_SPECIALISING
+
+
+def array_operator(name: str) -> Callable:
+    """What a special method does for a traced array."""
+    return getattr(jax.core.Tracer, name)
 
 
 def fills_in_own_variable(function: FunctionType, variable: str) -> bool:

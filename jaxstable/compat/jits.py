@@ -42,6 +42,11 @@ def name_inputs(traced: Callable, definition: str, names: Iterable[str]) -> None
     vars(traced)["__fun_debug_info__"] = core.DebugInfo("jit", definition, tuple(names), core.initial_result_paths)
 
 
+def has_lost_its_options(value: object) -> bool:
+    """Whether this is a copied or unpickled jitted function, which keeps them only where they cannot be read."""
+    return type(value) is JitFunction and "_jit_info" not in vars(value)
+
+
 def options_of(jitted: JitFunction) -> tuple:
     return _option_fields(jitted._jit_info)
 

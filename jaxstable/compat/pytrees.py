@@ -32,6 +32,12 @@ def fastest_flatten(node: object) -> Flatten:
     return entry.to_iter
 
 
+def rules_of(cls: type) -> tuple:
+    """The functions that were registered to take its instances apart and to rebuild them, if there are any."""
+    entry = _registered.get(cls)
+    return () if entry is None else (entry.to_iter, entry.from_iter)
+
+
 def is_unregistered_namedtuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and cls not in _registered
 

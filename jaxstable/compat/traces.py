@@ -1,6 +1,5 @@
 """The running transformations, their tracers, and the types of values."""
 
-import threading
 from collections.abc import Callable, Iterator
 
 import jax
@@ -43,6 +42,21 @@ def trace_of(tracer: jax.Array) -> Trace:
     return tracer._trace  # type: ignore[attr-defined]
 
 
+def is_running(trace: Trace) -> bool:
+    """Whether it is the current trace, or one around it."""
+    each = current_trace()
+    while each is not None and each is not trace:
+        each = getattr(each, "parent_trace", None)
+    return each is trace
+
+
+def without_finished_derivatives(value: jax.Array) -> jax.Array:
+    """The value that a tracer of a `grad` or `jvp` stood for, once that is over."""
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and not is_running(trace_of(value)):
+        value = value.primal
+    return value
+
+
 def interned_aval(array: ArrayImpl) -> Aval:
     return array.aval
 
@@ -63,33 +77,3 @@ def with_varying_axes(aval: Aval, axes: frozenset) -> Aval:
 
 def set_weak_type(value: ArrayLike, dtype: DTypeLike, weak_type: bool) -> jax.Array:
     return jax.lax.convert_element_type_p.bind(value, new_dtype=dtype, weak_type=weak_type, sharding=None)
-
-
-class BoolHook:
-    """Lets `answer` decide `bool(tracer)` while any thread is inside the block.
-
-    JAX offers no hook for this. `answer` returns None to leave a tracer to JAX.
-    """
-
-    def __init__(self, answer: Callable[[jax.Array], bool | None]) -> None:
-        self._answer = answer
-        self._lock = threading.Lock()
-        self._users = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._original = original = Aval._bool
-
-                def _bool(aval: Aval, tracer: jax.Array) -> bool:
-                    answer = self._answer(tracer)
-                    return original(aval, tracer) if answer is None else answer
-
-                Aval._bool = _bool
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                Aval._bool = self._original

@@ -29,7 +29,7 @@ class FlowPolicy(Policy):
     def __init__(self, traced: TracedFunction, is_host_mode: bool, may_run_eagerly: bool) -> None:
         self._failures = traced.failures
         self._difference = traced.difference
-        self._result_count = len(traced.results)
+        self._result_count = len(traced.endings)
         self._is_host_mode = is_host_mode
         self._needs_python_loop = traced.has_unbounded_loop and may_run_eagerly
 
@@ -54,7 +54,7 @@ class FlowPolicy(Policy):
         # Reverse mode cannot go through a while_loop, and would say so only after this call has returned.
         return self._needs_python_loop and differentiates_eagerly() and any(map(values.is_tracer, operands))
 
-    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None) -> int:
+    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
         if selector is None:
             return 0
         if values.is_tracer(selector):
@@ -68,6 +68,6 @@ class FlowPolicy(Policy):
         if position >= 0:
             return position
         failure = self._failures[-position - 1]
-        if failure.shows_tracers and rerun is not None:
-            rerun()  # raises the same exception with the real values in it
+        if (failure.shows_tracers or has_writes) and rerun is not None:
+            rerun()  # makes the writes up to the exception, and raises it with the real values in it
         raise failure.exception()

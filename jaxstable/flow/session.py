@@ -73,10 +73,10 @@ class Session:
         self.depth = 0  # of nested regions
         self.failures: list[Failure] = []  # a failure's code is its position here, plus one
         self.raising_branches = 0  # how many so far had an arm that raises
+        self.has_branched = False  # on a traced condition
         self.has_unbounded_loop = False
         self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one
         self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made them, and whether each is a loop
-        self.path_dependent: dict[int, tuple[object, Construct]] = {}  # objects whose contents depend on a branch
         self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object
 
     @property
@@ -97,7 +97,7 @@ class Session:
         return id(value) in self.python_numbers or (getattr(aval, "weak_type", False) and not aval.shape)
 
     def release_tracers(self) -> None:
-        self.python_numbers, self.path_dependent, self.stand_ins = {}, {}, {}
+        self.python_numbers, self.stand_ins = {}, {}
         self.root_frame = None
 
 

@@ -36,15 +36,15 @@ class FlowStager(Stager):
         traced = self._attempts.trace(call, python_scalars, copied)
         if isinstance(traced, Correction):
             return traced
-        if len(traced.results) > 1 and self._mode == "device":
+        if len(traced.endings) > 1 and self._mode == "device":
             raise ControlFlowError(f'{traced.difference} {ONE_SHAPE}, or use mode="auto".')
         selector = traced.index
         if traced.code is not None:
             selector = jnp.where(traced.code != 0, -traced.code, 0 if selector is None else selector)
         if selector is None and self._mode != "host" and not traced.has_unbounded_loop:
-            return Staged(traced.results)
+            return Staged(traced.endings, has_branched=traced.has_branched)
         chooser = FlowPolicy(traced, is_host_mode=self._mode == "host", may_run_eagerly=not self._transform.is_mapped)
-        return Staged(traced.results or [None], selector, chooser)
+        return Staged(traced.endings or [lambda: None], selector, chooser, traced.has_branched)
 
 
 class _InlineStrategy:
@@ -68,13 +68,13 @@ def inline(transform: Flow, call: Call) -> Any:
     if config.jit_is_disabled() or (policy.differentiates_eagerly() and not transform.is_mapped):
         return call.run()
     traced = driver.drive(_InlineStrategy(call, limits)).result
-    if len(traced.results) > 1:
+    if len(traced.endings) > 1:
         raise ControlFlowError(f"{traced.difference} {ONE_SHAPE}.")
-    if not traced.results:
+    if not traced.endings:
         raise failures.inevitable(traced.failures)
     if traced.code is not None:
         failures.raise_at_run_time(traced.code, traced.failures)
-    return traced.results[0]
+    return traced.endings[0]()
 
 
 def _call_in_session(call: Call, limits: session.Limits) -> object:

@@ -24,6 +24,8 @@ class Requirements:
     """What the trace has shown about the snapshot. With the defaults, every value must be the same."""
 
     inputs: Collection[Node] = ()  # of the program, which may take any value of their type
+    formulas: Sequence[Node] = ()  # computed on the host. One that is no input must give the same value
+    updated: Collection[Node] = ()  # objects that each call writes to
     checked_by_program: Collection[Node] = ()  # those of them whose type the program can check
     like_arrays: Collection[Node] = ()  # Python scalars that an array of the same type may replace
     equivalents: Mapping[Node, object] = dataclasses.field(default_factory=dict)  # a constant that would do as well
@@ -40,8 +42,11 @@ def build_plan(snapshot: Snapshot, requirements: Requirements) -> Plan:
         source = sources.start(sources.KNOWN, ("cell of a callback", serial))
         known[source] = Identity(cell)
         checks.append(plan.HeldByProgram(source.then(CONTENTS), held))
-    checks += _NodeChecks(requirements).of_all(snapshot.nodes)
-    checks += _distinct_objects(snapshot)
+    checks += _NodeChecks(requirements).of_all([*snapshot.nodes, *requirements.formulas])
+    checks += [
+        plan.SameObject(node.source, Identity.weak(node.value)) for node in snapshot.nodes if node in snapshot.addressed
+    ]
+    checks += _distinct_objects(snapshot, requirements.updated)
     return Plan(tuple(checks), known)
 
 
@@ -53,7 +58,7 @@ def _surroundings(snapshot: Snapshot, requirements: Requirements) -> Iterator[Ch
         state = library.thread_state()
         # Settings other than the defaults have been walked, and get the checks of their nodes.
         if state is not None and sources.start(sources.RESULT, state.read) not in snapshot.roots:
-            yield plan.ThreadStateIsDefault(state.read, state.signs())
+            yield plan.ThreadStateIsDefault(state.read, state.signs(snapshot.library_modules))
         if (flags := library.flags(snapshot.library_modules)) is not None:
             names = flags.table if flags.names is None else flags.names
             yield plan.SameFlags(flags.table, {name: flags.table[name] for name in names}, flags.names is None)
@@ -88,13 +93,15 @@ class _NodeChecks:
             yield _same_contents(source, value)
         elif kind is Kind.IDENTITY:
             yield plan.SameObject(source, Identity.of(value))
+        elif kind is Kind.KEYED and not node.children:
+            yield plan.SameObject(source, Identity.weak(value))
         elif kind is Kind.ALIAS:
             yield plan.SameAs(source, node.target.source)
         elif kind is Kind.FUNCTION:
             yield from self._function(node)
         elif kind is Kind.METHOD:
             yield plan.BoundToParent(source)
-        elif kind is Kind.NAMESPACE:
+        elif kind is Kind.NAMESPACE or (kind is Kind.KNOWN and type(value) is dict):
             if node.whole:
                 yield plan.HasKeys(source, tuple(value), steps=())
         elif kind is Kind.KNOWN:
@@ -141,7 +148,7 @@ class _NodeChecks:
 def _same_contents(source: Source, array: jax.Array | np.ndarray) -> Check:
     if type(array) is np.ndarray:
         return plan.SameBuffer(source, array.copy())
-    return plan.SameArray(source, values.reference(array), jax.typeof(array), comparisons.small_bytes(array))
+    return plan.SameArray(source, values.reference(array), jax.typeof(array), comparisons.small_contents(array))
 
 
 def _is_table_of_flags(node: Node) -> bool:
@@ -192,9 +199,12 @@ def _instance_shape(node: Node, layout: layouts.Layout) -> Iterator[Check]:
         yield plan.HasAttributes(source, names, is_ordered, objects.overrides(cls, "__getattribute__"))
 
 
-def _distinct_objects(snapshot: Snapshot) -> Iterator[Check]:
+def _distinct_objects(snapshot: Snapshot, updated: Collection[Node]) -> Iterator[Check]:
     """Objects that were two must not have become one, where the code could tell."""
-    written_types = {type(node.value) for node in snapshot.nodes if node.written}
+    written_types = {type(node.value) for node in snapshot.nodes if node.written} | {
+        type(node.value) for node in updated
+    }
+    writes_globals = any(node.written for node in snapshot.of_kind(Kind.NAMESPACE))
 
     def identity_matters(node: Node) -> bool:
         is_container = type(node.value) in (list, dict, set) or node.kind is Kind.FLAT
@@ -206,6 +216,10 @@ def _distinct_objects(snapshot: Snapshot) -> Iterator[Check]:
     for node in snapshot.nodes:
         if node.kind is Kind.FUNCTION:
             alike[id(node.value.__code__)].append(node)
+        elif node.kind is Kind.CELL and types.CellType in written_types:
+            alike["cell", node.label].append(node)
+        elif node.kind is Kind.NAMESPACE and writes_globals:
+            alike["globals"].append(node)
         elif node.kind in (Kind.ARRAY, Kind.NUMPY) and snapshot.tests_identity:
             alike["arrays"].append(node)
         elif node.kind in (Kind.OBJECT, Kind.FLAT) and objects.is_mutable(node.value) and identity_matters(node):

@@ -108,7 +108,7 @@ def _write_value_check(out: BodyWriter, check: plan.ValueCheck) -> None:
             if out.known_object(source) is None:
                 out.fail_if(f"type({value}) is not FunctionType", f"type({value})")
             found = f"{value}.__code__"
-            out.fail_if(f"{found} is not {expected_code} and {found} != {expected_code}", found)
+            out.fail_if(f"{found} is not {expected_code} and code_differs({found}, {expected_code})", found)
         case plan.BoundToParent(source):
             value = out.variable(source)
             out.fail_if(f"type({value}) is not MethodType or {value}.__self__ is not {out.read(source.parent)}")

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,14 +25,24 @@ def array_differs(value: object, aval: Aval) -> bool:
     return not values.is_array(value) or jax.typeof(value) != aval
 
 
-def small_bytes(array: object) -> bytes | None:
+class SmallArray(NamedTuple):
+    """All that code can learn from a concrete array, beyond its type."""
+
+    data: bytes
+    sharding: jax.sharding.Sharding
+    is_committed: bool
+
+
+def small_contents(array: object) -> SmallArray | None:
     if not values.is_concrete_array(array) or not array.is_fully_addressable or array.is_deleted():
         return None
-    return np.asarray(array).tobytes() if array.nbytes <= _SMALL_ARRAY_BYTES else None
+    if array.nbytes > _SMALL_ARRAY_BYTES:
+        return None
+    return SmallArray(np.asarray(array).tobytes(), array.sharding, array.committed)
 
 
-def contents_differ(array: object, aval: Aval, contents: bytes | None) -> bool:
-    return contents is None or array_differs(array, aval) or small_bytes(array) != contents
+def contents_differ(array: object, aval: Aval, contents: SmallArray | None) -> bool:
+    return contents is None or array_differs(array, aval) or small_contents(array) != contents
 
 
 def items_differ(found: Collection, items: tuple) -> bool:

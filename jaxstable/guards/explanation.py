@@ -47,6 +47,7 @@ class Fact(NamedTuple):
 
     label: str
     expected: Expectation | ExpectedType
+    seen: Expectation | None = None  # the value of a captured number that has become an input
 
 
 # By source, or by name for a setting.
@@ -65,11 +66,11 @@ _UNKNOWN = (
 def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
     """What changed, and the remedy. Of the earlier calls that are equally near, the first counts."""
 
-    def changed_since(old: Facts) -> list[Hashable]:
-        return [key for key, fact in facts.items() if key in old and old[key].expected != fact.expected]
+    def changes_since(old: Facts) -> list[tuple[Fact, Fact]]:
+        pairs = (_comparable(old[key], fact) for key, fact in facts.items() if key in old)
+        return [(before, after) for before, after in pairs if before.expected != after.expected]
 
-    nearest = min(earlier, key=lambda old: len(changed_since(old)) + len(facts.keys() ^ old.keys()))
-    changes = [(nearest[key], facts[key]) for key in changed_since(nearest)]
+    changes = changes_since(min(earlier, key=lambda old: len(changes_since(old)) + len(facts.keys() ^ old.keys())))
     if not changes:
         return _UNKNOWN
     listed = "; ".join(_describe(old, new) for old, new in changes[:_MAX_LISTED])
@@ -79,6 +80,13 @@ def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
     return f"{listed}.\n" + " ".join(topic.value for topic in topics[:_MAX_REMEDIES])
 
 
+def _comparable(old: Fact, new: Fact) -> tuple[Fact, Fact]:
+    """Whether a number is an input is our doing. The user can only have changed its value."""
+    if (old.seen is None) == (new.seen is None):
+        return old, new
+    return Fact(old.label, old.seen or old.expected), Fact(new.label, new.seen or new.expected)
+
+
 def _topic(old: Expectation | ExpectedType, new: Expectation | ExpectedType) -> Topic:
     if isinstance(old, ExpectedType) and isinstance(new, ExpectedType):
         for attribute, topic in _TYPE_TOPICS.items():
@@ -86,7 +94,8 @@ def _topic(old: Expectation | ExpectedType, new: Expectation | ExpectedType) -> 
                 return topic
         return Topic.WEAK_TYPE  # one is a Python scalar
     if isinstance(old, Expectation) and isinstance(new, Expectation) and old.topic is new.topic:
-        return new.topic
+        is_class_made_again = new.topic is Topic.STRUCTURE and old.text == new.text and isinstance(new.detail, int)
+        return Topic.CODE if is_class_made_again else new.topic
     return Topic.STRUCTURE
 
 

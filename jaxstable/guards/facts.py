@@ -1,14 +1,17 @@
 """What the checks of a plan expect, in words. Unlike the plan, these keep none of the user's objects alive."""
 
+import enum
 import functools
 import hashlib
+import types
 from collections.abc import Mapping
 from typing import assert_never
 
 import numpy as np
 
+from jaxstable import origins
 from jaxstable.capture import values
-from jaxstable.capture.sources import Source
+from jaxstable.capture.sources import COMPUTED, LITERAL, Source
 from jaxstable.compat import config
 from jaxstable.guards import plan
 from jaxstable.guards.explanation import Expectation, ExpectedType, Fact, Facts, Topic
@@ -16,17 +19,28 @@ from jaxstable.guards.plan import Plan
 
 _MAX_SHOWN_ELEMENTS = 8
 _MAX_LISTED_CHARACTERS = 40
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+}  # fmt: skip
 
 
-def facts_of(guard_plan: Plan, labels: Mapping[Source, str]) -> Facts:
+def facts_of(guard_plan: Plan, labels: Mapping[Source, str], numbers: Mapping[Source, object] = {}) -> Facts:
+    """`numbers` has the values of the captured numbers that are inputs."""
     facts: Facts = {}
     for check in guard_plan.checks:
         if isinstance(check, plan.SurroundingsCheck):
             facts.update(_settings_in(check))
+        elif check.source.step.how == COMPUTED:
+            facts.update(_condition_in(check, labels))
         elif (expected := _expected_by(check, guard_plan, labels)) is not None:
             earlier = facts.get(check.source)
             label = labels[check.source] if check.source in labels else labels[check.source.parent]
-            facts[check.source] = Fact(label, expected if earlier is None else _both(earlier.expected, expected))
+            if isinstance(earlier and earlier.expected, ExpectedType):
+                continue  # an input whose address is kept too
+            expected = expected if earlier is None else _both(earlier.expected, expected)
+            seen = _constant(numbers[check.source]) if check.source in numbers else None
+            facts[check.source] = Fact(label, expected, seen)
     return facts
 
 
@@ -47,6 +61,25 @@ def _settings_in(check: plan.SurroundingsCheck) -> Facts:
     return {}
 
 
+def _condition_in(
+    check: plan.ValueCheck | plan.ContainerCheck | plan.ArrayCheck, labels: Mapping[Source, str]
+) -> Facts:
+    """A comparison of numbers that the guard computes. Other formulas may take any value."""
+    if not isinstance(check, plan.SameValue):
+        return {}
+    return {check.source: Fact(_formula_text(check.source, labels), _constant(check.expected))}
+
+
+def _formula_text(source: Source, labels: Mapping[Source, str]) -> str:
+    how, key = source.step
+    if how not in (COMPUTED, LITERAL):
+        return labels[source]
+    if how == LITERAL:
+        return key[1]
+    name, operands = key[0].__name__.strip("_"), [_formula_text(operand, labels) for operand in key[1:]]
+    return f"({f' {_SYMBOLS[name]} '.join(operands)})" if name in _SYMBOLS else f"{name}({', '.join(operands)})"
+
+
 def _both(first: Expectation | ExpectedType, second: Expectation | ExpectedType) -> Expectation:
     """Such as "dict" and "with keys ['a']"."""
     assert isinstance(first, Expectation) and isinstance(second, Expectation), "an input has one check"
@@ -63,7 +96,8 @@ def _expected_by(
         case plan.ScalarOfType():
             return ExpectedType(check.aval, issubclass(check.cls, values.PYTHON_SCALARS))
         case plan.SameValue():
-            return _constant(check.expected)
+            # A library may have replaced it by an equivalent, which is no change of the user's.
+            return _constant((check.expected, *check.equivalents)[-1])
         case plan.IsAbsent():
             return _constant(values.MISSING)
         case plan.SameItems():
@@ -79,7 +113,7 @@ def _expected_by(
             return Expectation(Topic.CODE, _name_of(check.expected.get()), id(check.expected.get()))
         case plan.SameCode():
             code = check.expected
-            return Expectation(Topic.CODE, f"{code.co_qualname} (line {code.co_firstlineno})", code)
+            return Expectation(Topic.CODE, code.co_qualname, values.without_lines(code))
         case plan.HasMembers():
             cls = guard_plan.known[check.source].get()
             return Expectation(Topic.CODE, _name_of(cls), (id(cls), check.count))
@@ -123,10 +157,12 @@ def _attributes(names: tuple[str, ...]) -> Expectation:
 
 
 def _name_of(value: object) -> str:
-    for attribute in ("__qualname__", "__name__", "name"):
-        if name := getattr(value, attribute, None):
-            return str(name)
-    return type(value).__name__
+    """It reads no attribute of an instance, which could run any code."""
+    if issubclass(type(value), enum.Enum):
+        return value.name  # type: ignore[attr-defined]
+    if issubclass(type(value), type | types.ModuleType) or origins.is_library_export(value):
+        return getattr(value, "__qualname__", None) or value.__name__  # type: ignore[attr-defined]
+    return value.__qualname__ if type(value) is types.FunctionType else type(value).__name__
 
 
 def _array_text(array: np.ndarray) -> str:
@@ -139,5 +175,5 @@ def _array_contents(check: plan.SameArray) -> Expectation:
     aval = check.aval
     if check.contents is None:
         return Expectation(Topic.CONTENTS, values.type_text(aval.dtype, aval.shape), id(check.reference()))
-    array = np.frombuffer(check.contents, aval.dtype).reshape(aval.shape)
+    array = np.frombuffer(check.contents.data, aval.dtype).reshape(aval.shape)
     return Expectation(Topic.CONTENTS, _array_text(array), (aval, check.contents))

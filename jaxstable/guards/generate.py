@@ -59,6 +59,7 @@ _HELPERS = {
     "is_top_level": traces.is_top_level,
     "key_data_type": traces.key_data_type,
     "differs": values.differs,
+    "code_differs": values.code_differs,
     "numpy_differs": values.numpy_differs,
     "argument_differs": comparisons.argument_differs,
     "array_differs": comparisons.array_differs,

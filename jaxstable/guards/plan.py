@@ -19,6 +19,7 @@ from jaxstable.capture.rules import DefaultSigns
 from jaxstable.capture.sources import Source, Step
 from jaxstable.compat.classes import Aval
 from jaxstable.compat.pytrees import Flatten
+from jaxstable.guards.comparisons import SmallArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Identity:
         if is_short_lived and type(value).__weakrefoffset__:
             return cls(weakref.ref(value), is_weak=True)
         return cls(value)
+
+    @classmethod
+    def weak(cls, value: object) -> "Identity":
+        """For an instance, which the cache should not keep alive."""
+        return cls(weakref.ref(value), is_weak=True) if type(value).__weakrefoffset__ else cls(value)
 
     def get(self) -> Any:
         return self.holder() if self.is_weak else self.holder
@@ -285,12 +291,12 @@ class SameBuffer:
 
 @dataclasses.dataclass(frozen=True)
 class SameArray:
-    """The same JAX array or, if it is small enough for `contents` to be kept, one with the same type and bytes."""
+    """The same JAX array or, if it is small enough for `contents` to be kept, one that is just like it."""
 
     source: Source
     reference: Callable[[], object]
     aval: Aval
-    contents: bytes | None
+    contents: SmallArray | None
 
 
 SurroundingsCheck: TypeAlias = SameContext | AtTopLevel | SameFlags | ThreadStateIsDefault | Distinct

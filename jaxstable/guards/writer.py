@@ -10,7 +10,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxstable.capture import objects, sources
-from jaxstable.capture.sources import ATTR, CLOSURE, GLOBALS, ITEM, READ, RESULT, ROOT, SLOT, Source, Step
+from jaxstable.capture.sources import (
+    ATTR,
+    CLOSURE,
+    COMPUTED,
+    GLOBALS,
+    ITEM,
+    LITERAL,
+    READ,
+    RESULT,
+    ROOT,
+    SLOT,
+    Source,
+    Step,
+)
 from jaxstable.guards.plan import Identity
 
 # Python's own attributes are spelled out, to keep a guard readable.
@@ -117,6 +130,10 @@ class BodyWriter:
             return key
         if how == RESULT:
             return f"{self.constant(key)}()"
+        if how == LITERAL:
+            return self.constant(key[0])
+        if how == COMPUTED:
+            return f"{self.constant(key[0])}({', '.join(map(self.variable, key[1:]))})"
         parent = source.parent
         if (parent, how) in self._dicts:
             return f"{self._dicts[parent, how]}[{self._key(key)}]"

@@ -1,5 +1,6 @@
 """Equinox: to its filters, a Python scalar in a module is a setting and an array is a parameter."""
 
+import sys
 from collections.abc import Collection
 
 from jaxstable import origins
@@ -37,13 +38,9 @@ class Equinox(LibraryRule):
     stateless_package = "equinox"
 
     def scalars_to_keep(self, snapshot: Snapshot) -> Collection[Node]:
-        """Those in modules, if the code filters. As tracers they would count as parameters, and be trained."""
-        scalars = [
-            node
-            for node in snapshot.of_kind(Kind.SCALAR)
-            if node.parent is not None and isinstance(rules.for_value(node.parent.value), EquinoxModule)
-        ]
-        if not scalars:
+        """Those in modules and containers, if the code filters. As tracers they would be trained as parameters."""
+        scalars = [node for node in snapshot.of_kind(Kind.SCALAR) if node.depth > 1 and not node.stateful]
+        if not scalars or "equinox" not in sys.modules:
             return ()
         modules = {origins.module_name_of(node.value) for node in snapshot.of_kind(Kind.KNOWN, Kind.IDENTITY)}
         return () if modules.isdisjoint(_FILTERING_MODULES) else scalars

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from jaxstable.capture import rules
-from jaxstable.capture.rules import ClassRule, LibraryRule
+from jaxstable.capture.rules import ClassRule
 from jaxstable.capture.sources import ATTR, SLOT, Step
 
 
@@ -63,10 +63,4 @@ class NnxAttributeKinds(ClassRule):
         return rules.is_subclass(cls, "flax.nnx.graphlib", "HashableMapping")
 
 
-class Nnx(LibraryRule):
-    """Its flags and thread-local settings are those of `flax.Flax`."""
-
-    state_holder = "an NNX Variable"
-
-
-RULES = [NnxVariable(), NnxPytree(), NnxAttributeKinds(), Nnx()]
+RULES = [NnxVariable(), NnxPytree(), NnxAttributeKinds()]

@@ -14,6 +14,8 @@ _REWRITER_GLOBAL = "@pytest_ar"
 class Pytest(LibraryRule):
     """Lets functions with asserts, in test files, be guarded and rewritten like any other."""
 
+    stateless_package = "_pytest"
+
     def owns_locals_call(self, global_names: Collection[str]) -> bool:
         """pytest calls it to word a failed assert, and reaches it without naming the global."""
         return _REWRITER_GLOBAL in global_names and "locals" not in global_names

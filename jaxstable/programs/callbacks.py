@@ -75,7 +75,7 @@ def _written_cells(function: types.FunctionType) -> list[bool]:
 
 def _may_hold_state(value: object) -> bool:
     is_closed = issubclass(type(value), type | types.ModuleType | jax.core.Trace)
-    return not (is_closed or values.is_array(value) or values.is_inert(value))
+    return not (is_closed or values.is_jax_value(value) or values.is_inert(value))
 
 
 def mutable_nodes(snapshot: Snapshot) -> dict[int, Node]:
@@ -133,7 +133,7 @@ def _part_pairs(a: object, b: object) -> _Pairs | None:
 
 
 def _function_pairs(a: types.FunctionType, b: types.FunctionType) -> _Pairs | None:
-    if a.__code__ != b.__code__ or a.__globals__ is not b.__globals__:
+    if values.code_differs(a.__code__, b.__code__) or a.__globals__ is not b.__globals__:
         return None
     pairs: _Pairs = [(a.__defaults__, b.__defaults__), (_items(a.__kwdefaults__), _items(b.__kwdefaults__))]
     for cell_a, cell_b, is_written in zip(a.__closure__ or (), b.__closure__ or (), _written_cells(a)):

@@ -71,7 +71,7 @@ def literal_array(literal: Literal) -> np.ndarray:
 
 
 def digest(array: jax.Array | np.ndarray) -> Hashable:
-    if values.is_tracer(array) or type(array) is jax.Ref:
+    if isinstance(array, jax.core.Tracer) or type(array) is jax.Ref:
         return _ByIdentity(array)
     if type(array) is KeyArray:
         with jax.core.eval_context():

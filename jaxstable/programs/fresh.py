@@ -110,3 +110,26 @@ def is_active() -> bool:
 def suspended() -> contextlib.AbstractContextManager:
     """Hide the token from a nested wrapper, whose guards already keep it fresh."""
     return _context(None)
+
+
+class _Depth(threading.local):
+    """How many of our own traces are running on this thread."""
+
+    count = 0
+
+
+_depth = _Depth()
+
+
+@contextlib.contextmanager
+def watching_writes() -> Iterator[None]:
+    _depth.count += 1
+    try:
+        yield
+    finally:
+        _depth.count -= 1
+
+
+def writes_are_watched() -> bool:
+    """Whether a trace of ours is running, which will take back any tracer that is stored in the user's objects."""
+    return _depth.count > 0

@@ -5,6 +5,7 @@ from typing import cast
 
 import jax
 from jax import lax
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxstable.compat import equations, jits, primitives, trace_caches, traces
@@ -49,6 +50,17 @@ def nested_equations(eqns: Sequence[Equation]) -> Iterator[Equation]:
 
 def contains(eqns: Sequence[Equation], primitive: str) -> bool:
     return any(equations.name_of(eqn) == primitive for eqn in nested_equations(eqns))
+
+
+def depend_on_inputs(closed: ClosedJaxpr, outputs: Sequence[int]) -> bool:
+    """Whether any of the outputs at these positions does."""
+    jaxpr = equations.open_jaxpr(closed)
+    captured = [var for var, const in zip(jaxpr.constvars, equations.consts_of(closed)) if isinstance(const, Tracer)]
+    dependent = set(map(id, (*jaxpr.invars, *captured)))
+    for eqn in jaxpr.eqns:
+        if not dependent.isdisjoint(map(id, eqn.invars)):
+            dependent.update(map(id, eqn.outvars))
+    return any(id(jaxpr.outvars[position]) in dependent for position in outputs)
 
 
 def varying_axes(value: ArrayLike) -> frozenset:

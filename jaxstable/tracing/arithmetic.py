@@ -11,6 +11,7 @@ from jaxstable.capture.snapshot import Node
 from jaxstable.compat import equations, primitives
 from jaxstable.compat.classes import AnyJaxpr, Atom, Equation, Literal, Var
 from jaxstable.programs import jaxprs
+from jaxstable.tracing.numbers import HostNumber
 
 # For a value that eager Python would hold outside JAX, the inputs behind it. None for a JAX array.
 _Origin: TypeAlias = frozenset[Node] | None
@@ -28,7 +29,9 @@ def _follow(closed: AnyJaxpr, on_host: dict[Var, _Origin], found: set[Node]) -> 
     """Adds to `found`, and returns the origin of each output."""
     jaxpr = equations.open_jaxpr(closed)
     for var, const in zip(jaxpr.constvars, equations.consts_of(closed)):
-        if not values.is_array(const):
+        if type(const) is HostNumber and const.may_be_array:  # JAX would have converted the number itself
+            on_host[var] = frozenset([const.node] if isinstance(const.node.value, float) else [])
+        elif not values.is_array(const):
             on_host[var] = frozenset()
 
     def origin(atom: Atom) -> _Origin:

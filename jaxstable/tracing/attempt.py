@@ -1,39 +1,56 @@
-"""One trace of a call, with a chosen set of its values replaced by tracers."""
+"""One trace of a call, with a chosen set of its values replaced by stand-ins."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from jaxstable.capture import values
+from jaxstable.capture import journal, objects, values
+from jaxstable.capture.calls import Call
 from jaxstable.capture.copies import copy_call
-from jaxstable.capture.journal import Journal
+from jaxstable.capture.journal import Change, Journal
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import error_kinds, jits, trace_caches
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.programs import fresh, jaxprs
-from jaxstable.tracing import results
+from jaxstable.tracing import leaks, results, swallowed
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
+from jaxstable.tracing.numbers import Ledger
 from jaxstable.tracing.request import Request
 from jaxstable.tracing.results import Results
-from jaxstable.tracing.transform import Shardings, Stager
+from jaxstable.tracing.transform import Shardings, Staged, Stager
+
+
+class Replaced(NamedTuple):
+    """The values for which the function gets stand-ins. The jaxpr takes `arguments`, then `captured`."""
+
+    arguments: Sequence[Node]
+    captured: Sequence[Node]
+    numbers: Sequence[Node]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    """A trace that raised nothing, though it may yet be wrong. The jaxpr takes `arguments`, then `captured`."""
+    """A trace that raised nothing, though it may yet be wrong."""
 
     jaxpr: ClosedJaxpr
     arguments: Sequence[Node]
     captured: Sequence[Node]
+    numbers: Sequence[Node]
+    ledger: Ledger
     results: Results
     effects: Effects
     stand_in_ids: set[int]  # of the copies and tracers that the function saw in place of the user's objects
+    asked: set[Node]  # inputs whose value some code wanted, and went on without
+    has_branched: bool  # on a traced condition
 
     @property
     def inputs(self) -> list[Node]:
+        """Of the jaxpr."""
         return [*self.arguments, *self.captured]
 
 
@@ -59,53 +76,118 @@ class _Interrupted(BaseException):
 class Attempt:
     """Runs once. It keeps none of the trace's tracers, which `jax.checking_leaks` would report."""
 
-    def __init__(self, request: Request, arguments: Sequence[Node], captured: Sequence[Node], stager: Stager) -> None:
+    def __init__(self, request: Request, replaced: Replaced, stager: Stager) -> None:
         self._request = request
-        self._arguments = arguments
-        self._captured = captured
-        self._inputs = [*arguments, *captured]
+        self._replaced = replaced
+        self._inputs = [*replaced.arguments, *replaced.captured]
         self._stager = stager
-        self.effects = Effects(request.snapshot)  # filled in even if the function raises
+        # These are filled in even if the function raises.
+        self.effects = Effects(request)
+        self.ledger = Ledger()
+        self._hidden = leaks.HiddenPlaces(request.snapshot)
         self._results: Results
         self._raised: TraceError | None = None
         self._stand_in_ids: set[int] = set()
+        self._asked: set[Node] = set()
+        self._has_branched = False
 
     def run(self) -> Recording | Correction | TraceError:
         request = self._request
         in_shardings = [request.shardings.get(node) for node in self._inputs]
 
         def traced(*inputs: jax.Array) -> list[jax.Array]:
-            return request.transform.enclose(self._body, inputs, in_shardings, len(self._arguments))
+            return request.transform.enclose(self._body, inputs, in_shardings, len(self._replaced.arguments))
 
         jits.name_inputs(traced, request.definition, [node.label for node in self._inputs])
         for node in request.snapshot.of_kind(Kind.NUMPY):
             if values.is_numeric_numpy(node.value):
                 trace_caches.refresh_narrowed_copy(node.value)
         try:
-            with fresh.traces():
+            with fresh.traces(), fresh.watching_writes():
                 jaxpr = jaxprs.trace(traced, *(node.value for node in self._inputs))
         except _Interrupted as interrupted:
             return interrupted.correction
         except Exception as error:
             return self._raised if self._raised and self._raised.error is error else TraceError.of(error)
-        return Recording(jaxpr, self._arguments, self._captured, self._results, self.effects, self._stand_in_ids)
+        finally:
+            refusal = self._hidden.take_back_tracers()
+        if refusal is not None:
+            return TraceError.of(refusal)
+        return Recording(
+            jaxpr,
+            *self._replaced,
+            ledger=self.ledger,
+            results=self._results,
+            effects=self.effects,
+            stand_in_ids=self._stand_in_ids | set(map(id, self.ledger.numbers)),
+            asked=self._asked,
+            has_branched=self._has_branched,
+        )
 
     def _body(self, *inputs: jax.Array) -> tuple[list[jax.Array], Sequence[Shardings]]:
-        request = self._request
+        request, (_, captured, numbers) = self._request, self._replaced
         tracers = dict(zip(self._inputs, inputs))
-        call, copies = copy_call(request.snapshot, self._inputs, inputs, request.pinned)
-        stand_ins = {**copies, **{node: tracers[node] for node in self._captured}}
-        self._stand_in_ids = set(map(id, stand_ins.values()))
-        python_scalars = [tracers[node] for node in self._arguments if node.kind is Kind.SCALAR]
-        journal = Journal(request.snapshot, copies)
+        leaves = [*inputs, *map(self.ledger.stand_in, numbers)]
+        call, copies, lent = copy_call(request.snapshot, [*self._inputs, *numbers], leaves, request.pinned)
+        self._stand_in_ids = {*map(id, copies.values()), *(id(tracers[node]) for node in captured)}
+        describer = results.Describer(request, copies, tracers)
+        with self._lending(lent, copies):
+            watched, endings = Journal(request.snapshot, copies), []
+            try:
+                staged = self._stage(call, tracers)
+                describer.add_selector(staged)
+                endings = self._finish(staged, describer, watched, copies)
+            finally:
+                updates = self.effects.sort(endings or [watched.changes()], copies, tracers)
+        if self.effects.refusal is not None:
+            raise self.effects.refusal
+        outputs, self._results = describer.finish(updates, self.effects)
+        return outputs, self._results.out_shardings
+
+    def _stage(self, call: Call, tracers: Mapping[Node, jax.Array]) -> Staged:
+        python_scalars = [tracers[node] for node in self._replaced.arguments if node.kind is Kind.SCALAR]
         try:
-            staged = self._stager.stage(call, python_scalars)
+            with swallowed.watch(tracers, self._request.snapshot.evaluates_early) as questions:
+                self._asked = questions.asked
+                staged = self._hidden.run(lambda: self._stager.stage(call, python_scalars))
         except Exception as error:
             self._raised = TraceError.of(error)
             raise
-        finally:
-            updates = self.effects.sort(journal.changes(), stand_ins)
         if isinstance(staged, Correction):
             raise _Interrupted(staged)
-        outputs, self._results = results.describe(request, staged, updates, copies, tracers)
-        return outputs, self._results.out_shardings
+        self._has_branched = staged.has_branched
+        return staged
+
+    def _finish(
+        self, staged: Staged, describer: results.Describer, watched: Journal, copies: Mapping[Node, object]
+    ) -> list[list[Change]]:
+        """Describe the result of each ending, and return its changes. Those of the last one stay in place."""
+        common = Journal(self._request.snapshot, copies) if len(staged.endings) > 1 else None
+        endings = []
+        for finish in staged.endings:
+            if common is not None:
+                journal.undo(common.changes())
+            describer.add_result(finish())
+            endings.append(watched.changes())
+        return endings
+
+    @contextlib.contextmanager
+    def _lending(self, lent: Mapping[Node, object], copies: Mapping[Node, object]) -> Iterator[None]:
+        """Puts stand-ins into the user's own objects, at places that the function is about to write anyway."""
+        if not lent:
+            yield
+            return
+        with _lending_lock:
+            places = [(copies.get(node.parent, node.parent.value), node.step) for node in lent if node.parent]
+            before = [objects.read_stored(*place) for place in places]
+            try:
+                for place, stand_in in zip(places, lent.values()):
+                    objects.write(*place, stand_in)
+                yield
+            finally:
+                self.effects.undo_for_good()  # as a later undo would bring the stand-ins back
+                for (target, step), value in zip(places, before):
+                    objects.write_parts(target, (step,), {step: value})
+
+
+_lending_lock = threading.RLock()  # two traces must not save and restore each other's stand-ins

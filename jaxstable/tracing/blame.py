@@ -49,7 +49,7 @@ def _is_blind_to_tracers(node: Node) -> bool:
 
 def _is_blind_code(code: types.CodeType) -> bool:
     summary = summarize(code)
-    reads_types = summary.tests_types or "type" in summary.globals or "__class__" in summary.dunders
+    reads_types = summary.tests_types or "type" in summary.globals or "__class__" in summary.names
     return not (reads_types or summary.formats_text or summary.imports)
 
 

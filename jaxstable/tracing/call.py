@@ -2,22 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax
 import numpy as np
 
-from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import Source
-from jaxstable.compat import primitives
+from jaxstable.compat import equations, primitives
 from jaxstable.programs import callbacks, fingerprint, jaxprs
 from jaxstable.programs.fingerprint import Fingerprint
-from jaxstable.tracing import arithmetic, driver, hoisting, memoised
-from jaxstable.tracing.attempt import Attempt, Recording, TraceError
+from jaxstable.tracing import arithmetic, driver, hoisting, leaks, places
+from jaxstable.tracing.attempt import Attempt, Recording, Replaced, TraceError
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
-from jaxstable.tracing.history import TraceHistory
+from jaxstable.tracing.history import TraceHistory, is_number
+from jaxstable.tracing.numbers import HostNumber
 from jaxstable.tracing.request import Request
 from jaxstable.tracing.search import Concrete, Narrowing, Widening
 
@@ -39,6 +39,11 @@ class EvaluateConstants(ChooseValues):
 
 
 @dataclasses.dataclass(frozen=True)
+class WalkAgain(Correction):
+    """Start from a new snapshot, with what the history has been told."""
+
+
+@dataclasses.dataclass(frozen=True)
 class TracedCall:
     """A recording that has passed every check."""
 
@@ -52,18 +57,21 @@ class TracedCall:
         """Whether the function wrote to a NumPy buffer that the jaxpr aliases, so that its value is lost."""
         if self.request.snapshot.consumable is not None:
             return False  # and there could be no second run
-        consts = [array.value for array in self.fingerprint.const_arrays if not values.is_array(array.value)]
+        consts = [array.value for array in self.fingerprint.const_arrays if isinstance(array.value, np.ndarray)]
         buffers = self.recording.effects.changed_buffers()
         return any(np.may_share_memory(buffer, const) for buffer in buffers for const in consts)
 
 
-def trace_call(request: Request, history: TraceHistory, inputs: Collection[Source] | None = None) -> TracedCall:
-    """With `inputs`, the first attempt replaces just those values by tracers."""
-    history.note_floats(request.snapshot)
+def trace_call(
+    request: Request, walk_again: Callable[[], Request], history: TraceHistory, inputs: Collection[Source] | None = None
+) -> TracedCall:
+    """With `inputs`, the first attempt replaces just those values."""
+    strategy = _CallStrategy(request, walk_again, history, inputs)
     try:
-        (recording, found), corrections = driver.drive(_CallStrategy(request, history, inputs))
+        (recording, found), corrections = driver.drive(strategy)
     finally:
-        memoised.drop_tracers(request.snapshot)
+        request = strategy.request
+        leaks.empty_memos(request.snapshot)
     history.reads_back = recording.effects.read_back is not None
     recording.effects.keep_tallies()
     traces_integer_argument = request.transform.keeps_integers and any(
@@ -79,6 +87,20 @@ def _loop_bounds(recording: Recording) -> list[Node]:
     return integers if integers and jaxprs.contains(recording.jaxpr.eqns, primitives.WHILE) else []
 
 
+def _note_operands(recording: Recording) -> None:
+    for const in equations.consts_of(recording.jaxpr):
+        if type(const) is HostNumber:
+            if not const.belongs_to(recording.ledger):  # but to a trace around this one
+                const.need()
+            const.as_operand()
+
+
+def _builds_a_table(recording: Recording) -> bool:
+    """Whether it fills an empty place, which it also reads, with an array that depends on no input."""
+    positions = recording.results.first_fillings
+    return bool(positions) and not jaxprs.depend_on_inputs(recording.jaxpr, positions)
+
+
 def _names(nodes: Iterable[Node]) -> str:
     return ", ".join(sorted(f"`{node.label}`" for node in nodes)[:_MAX_NAMES_IN_REASON])
 
@@ -90,10 +112,25 @@ class _CallStrategy:
     corrections of the transform's own stager pass through, and start afresh with each choice of values.
     """
 
-    def __init__(self, request: Request, history: TraceHistory, inputs: Collection[Source] | None) -> None:
-        self._request = request
+    def __init__(
+        self,
+        request: Request,
+        walk_again: Callable[[], Request],
+        history: TraceHistory,
+        inputs: Collection[Source] | None,
+    ) -> None:
+        self._walk_again = walk_again
         self._history = history
-        self._captured = hoisting.candidates(request, history)
+        self._inputs = inputs
+        self._start(request)
+
+    def _start(self, request: Request) -> None:
+        history, inputs = self._history, self._inputs
+        history.note_numbers(request.snapshot)
+        self.request = request
+        candidates = hoisting.candidates(request, history)
+        self._numbers = set(candidates.numbers)
+        self._captured = [*candidates.inputs, *candidates.numbers]
         self._all = [*request.arguments, *self._captured]
         if inputs is None:
             self._concrete = hoisting.concrete_at_first(request, self._captured, history)
@@ -108,9 +145,12 @@ class _CallStrategy:
     def apply(self, correction: Correction) -> None:
         if isinstance(correction, EvaluateConstants):
             self._evaluates_constants, self._may_evaluate_constants = correction.is_on, False
-        if isinstance(correction, ChooseValues):
+        if isinstance(correction, WalkAgain):
+            self._undo_latest()
+            self._start(self._walk_again())
+        elif isinstance(correction, ChooseValues):
             self._concrete = correction.concrete
-            self._stager = self._request.transform.stager()
+            self._stager = self.request.transform.stager()
         else:
             self._stager.apply(correction)
 
@@ -131,21 +171,35 @@ class _CallStrategy:
             return self._narrow(self._search)
         return self._review(outcome)
 
-    def _trace(self) -> Recording | Correction | TraceError:
-        request = self._request
+    def _undo_latest(self) -> None:
         if self._latest_effects is not None:
             self._latest_effects.undo()
-            memoised.drop_tracers(request.snapshot)
+            leaks.empty_memos(self.request.snapshot)
+
+    def _trace(self) -> Recording | Correction | TraceError:
+        self._undo_latest()
+        request = self.request
         arguments = [node for node in request.arguments if node not in self._concrete]
-        captured = [node for node in self._captured if node not in self._concrete]
-        attempt = Attempt(request, arguments, captured, self._stager)
+        replaced = [node for node in self._captured if node not in self._concrete]
+        captured, numbers = ([node for node in replaced if (node in self._numbers) is side] for side in (False, True))
+        attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager)
         self._latest_effects = attempt.effects
         with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
-            return attempt.run()
+            outcome = attempt.run()
+        if isinstance(outcome, Recording):
+            _note_operands(outcome)
+        if attempt.ledger.needed:
+            self._history.needed.update(node.source for node in attempt.ledger.needed)
+            return WalkAgain(f"Python needs the value of {_names(attempt.ledger.needed)}")
+        if (imported := places.newly_imported(request)) and request.snapshot.consumable is None:
+            for name in imported:
+                places.reload_if_traced(name)
+            return WalkAgain(f"it imported {imported[0]}")
+        return outcome
 
     def _widen(self, raised: TraceError) -> Correction:
         if not isinstance(self._search, Widening):
-            self._search = Widening(self._request, self._captured, self._concrete)
+            self._search = Widening(self.request, self._captured, self._concrete)
         widening, reason = self._search, f"the trace raised {type(raised.error).__name__}"
         choice = widening.next_choice(self._concrete, raised)
         if choice is not None:
@@ -170,16 +224,22 @@ class _CallStrategy:
 
     def _review(self, recording: Recording) -> tuple[Recording, Fingerprint] | Correction:
         """Check a trace that raised nothing for the ways in which it can still be wrong."""
-        request, read_back = self._request, recording.effects.read_back
+        request, read_back = self.request, recording.effects.read_back
+        if recording.asked and request.snapshot.consumable is None:
+            self._history.needed.update(node.source for node in recording.asked)
+            return self._keep(recording.asked, f"some code went on without the value of {_names(recording.asked)}")
+
+        if request.snapshot.obstacle is None and (correction := self._review_places(recording)):
+            return correction
+
         if read_back and (hoisted := self._still_hoisted()):
             return self._keep(hoisted, f"it changes `{read_back.label}`, which it also reads")
 
         on_host = {n: node for n, node in enumerate(recording.inputs) if node.kind in (Kind.CONSTANT, Kind.NUMPY)}
-        if on_host and (computed := arithmetic.computed_by_python(recording.jaxpr, on_host)):
-            self._history.needed.update(node.source for node in computed)
-            # Once one float needs a retrace, a single program with holes serves them all.
-            floats = [node for node in on_host.values() if node.kind is Kind.CONSTANT]
-            return self._keep([*computed, *floats], f"Python computes with {_names(computed)}")
+        if on_host or recording.numbers:
+            computed = arithmetic.computed_by_python(recording.jaxpr, on_host)
+            if correction := self._review_arithmetic(recording, computed):
+                return correction
 
         if not request.top_level and (bounds := _loop_bounds(recording)):
             return self._keep(bounds, f"{_names(bounds)} may bound a loop that is differentiated")
@@ -189,20 +249,49 @@ class _CallStrategy:
             self._history.note_callbacks_capture(request.top_level)
             return self._keep(hoisted, "a callback or derivative rule holds a captured value")
 
-        if self._may_evaluate_constants and recording.effects.cached_a_tracer():
-            # A table that is built at first use must be an array, or the next trace would read a dead tracer.
+        if self._may_evaluate_constants and _builds_a_table(recording):
+            # Computed at once, it is an input from the start, and the next call needs no other program.
             return EvaluateConstants("it stores a value that it has computed", self._concrete, is_on=True)
         return recording, found
+
+    def _review_places(self, recording: Recording) -> Correction | None:
+        request, history = self.request, self._history
+        hints = history.hints
+        unread = {(node.source, step) for node, step in places.unread_but_needed(request, recording)} - hints.read
+        rewritten = places.rewritten(recording)
+        pinned = {node.source for node in rewritten if places.worth_lending(request, node)} - hints.lent
+        counters = {node.source for node in rewritten if is_number(node) and places.stays_a_number(recording, node)}
+        if not unread and not pinned and counters <= history.varying:
+            return None
+        hints.read |= unread
+        hints.lent |= pinned
+        history.varying |= counters
+        history.reads_back = False
+        return WalkAgain("the values that it replaces must be inputs")
+
+    def _review_arithmetic(self, recording: Recording, computed: set[Node]) -> Correction | None:
+        history = self._history
+        floats = {node for node in computed if node in recording.captured and node.kind is Kind.CONSTANT}
+        arrays = {node for node in computed if node.kind is Kind.NUMPY}
+        narrowed = {root for each in recording.ledger.numbers if each.node in computed for root in each.roots}
+        if not computed:
+            return None
+        reason = f"Python computes with {_names(floats | arrays | narrowed)}"
+        history.needed.update(node.source for node in arrays | narrowed)
+        history.computes_with_floats |= bool(floats)
+        if jax.distributed.is_initialized():
+            history.needed.update(node.source for node in floats)
+        return WalkAgain(reason) if floats or narrowed else self._keep(arrays, reason)
 
     def _keep(self, nodes: Iterable[Node], reason: str) -> Correction:
         return ChooseValues(reason, self._concrete.union(nodes))
 
     def _still_hoisted(self) -> Concrete:
-        return hoisting.avoidable(self._request, self._captured) - self._concrete
+        return hoisting.avoidable(self.request, self._captured) - self._concrete
 
     def _callbacks_may_hold_stand_ins(self, recording: Recording, found: Fingerprint) -> bool:
-        code = found.callbacks if self._request.top_level else found.callbacks + found.rules
+        code = found.callbacks if self.request.top_level else found.callbacks + found.rules
         if not code:
             return False
-        holdings = callbacks.Holdings(code, callbacks.mutable_nodes(self._request.snapshot))
+        holdings = callbacks.Holdings(code, callbacks.mutable_nodes(self.request.snapshot))
         return not holdings.is_complete or not recording.stand_in_ids.isdisjoint(holdings.objects)

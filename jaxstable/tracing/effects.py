@@ -1,49 +1,86 @@
 """Sorts what one trace did to the user's objects, and to their copies."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 
 from jaxstable.capture import journal, objects, rules, values
 from jaxstable.capture.journal import Change
-from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import CONTENTS, Step
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import ALL_ITEMS, CONTENTS, Step
 from jaxstable.capture.values import MISSING
+from jaxstable.errors import ControlFlowError
+from jaxstable.tracing import leaks, writes
+from jaxstable.tracing.numbers import NUMBER_TYPES
+from jaxstable.tracing.request import Request
 
 
 class Effects:
-    """The writes of one attempt. Updates of stateful objects are not among them: those belong to the result."""
+    """The writes of one attempt. Those that every call repeats are taken back, and belong to the result."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.has_writes = False
-        self.read_back: Node | None = None  # something that the function both changes and reads
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._snapshot = request.snapshot
+        self.has_standing_writes = False
+        self.read_back: Node | None = None  # something that it reads, and changes in a way that cannot be repeated
         self.equivalents: dict[Node, object] = {}  # what a library has turned a constant of its own into
+        self.repeated: set[tuple[Node, Step]] = set()  # the places of each kind of write
+        self.standing: set[tuple[Node, Step]] = set()
+        self.new_numbers: set[tuple[Node, object]] = set()  # holder and key, where it has put a Python number
+        self.first_fillings: set[int] = set()  # the ids of tracers that filled an empty place which it also reads
+        self.refusal: ControlFlowError | None = None
         self._undoable: list[Change] = []
         self._tallies: list[tuple[object, Step, object]] = []  # writes to copies, for the user's own objects
 
-    def sort(self, changes: Iterable[Change], stand_ins: Mapping[Node, object]) -> list[Change]:
-        """Returns the changes to stateful objects, which every call must repeat."""
-        originals = {id(stand_in): node.value for node, stand_in in stand_ins.items()}
-        updates = []
-        for change in changes:
-            node = change.record.node
-            is_to_copy = change.record.target is not node.value
-            if is_to_copy and node.stateful:
-                updates.append(change)
-            elif is_to_copy and node in self._snapshot.scratch:
-                continue
-            elif _is_normalisation(change):
-                self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
-            else:
-                self._add_write(change, is_to_copy, originals)
+    def sort(
+        self, endings: Sequence[Sequence[Change]], copies: Mapping[Node, object], tracers: Mapping[Node, object]
+    ) -> list[list[Change]]:
+        """For each ending, the changes that a call must repeat. The objects are now as the last one left them."""
+        updates: list[list[Change]] = [[] for _ in endings]
+        if not any(endings):
+            return updates
+        splitter = writes.Splitter(self._request, copies, endings)
+        originals = {id(stand_in): node.value for node, stand_in in (*copies.items(), *tracers.items())}
+        for changes, found in zip(endings, updates):
+            for change in changes:
+                node = change.record.node
+                is_to_copy = change.record.target is not node.value
+                if is_to_copy and node.stateful:
+                    found.append(change)
+                elif is_to_copy and node in self._snapshot.scratch:
+                    continue
+                elif _is_normalisation(change):
+                    self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
+                else:
+                    repeated, standing = splitter.split(change)
+                    numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
+                    self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
+                    if repeated is not None:
+                        found.append(repeated)
+                        self._add_repeated(repeated, take_back=found is updates[-1] and not is_to_copy)
+                    if standing is not None and found is updates[-1]:
+                        self._add_standing(standing, is_to_copy, originals)
+        self.refusal = splitter.refusal
         return updates
 
-    def _add_write(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
+    def _add_repeated(self, change: Change, take_back: bool) -> None:
         node = change.record.node
-        self.has_writes = True
+        if take_back:
+            journal.undo([change])
+        self.repeated.update((node, step) for step in change.steps)
+        for step in change.steps:
+            if change.before.get(step) is None and change.is_read_back_at(step):
+                held = (each.value for each in leaks.held_by(change.after.get(step)))
+                self.first_fillings.update(map(id, filter(values.is_tracer, held)))
+        # The guard does not know the length of such a list, so it cannot tell which of the items are new.
+        if ALL_ITEMS in node.written and not node.whole and (node.children or len(node.written) > 1):
+            self.read_back = self.read_back or node
+
+    def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
+        node = change.record.node
+        self.has_standing_writes = True
+        self.standing.update((node, step) for step in change.steps)
         if change.is_read_back:
             self.read_back = self.read_back or node.children.get(change.steps[0], node)
             if not is_to_copy and self._is_by_this_thread(node):
@@ -62,6 +99,10 @@ class Effects:
         """Restore what the next attempt would read."""
         journal.undo(self._undoable)
 
+    def undo_for_good(self) -> None:
+        self.undo()
+        self._undoable = []
+
     def redo(self) -> None:
         for change in self._undoable:
             change.record.write(change.after)
@@ -70,15 +111,6 @@ class Effects:
         """Move writes that are never read back, such as a trace counter, from copies to the user's objects."""
         for target, step, value in self._tallies:
             objects.write_parts(target, (step,), {step: value})
-
-    def cached_a_tracer(self) -> bool:
-        """Whether it filled an empty place, which it also reads, with something from inside the trace."""
-        return any(
-            any(map(values.is_tracer, jax.tree.leaves(change.after.get(step))))
-            for change in self._undoable
-            for step in change.steps
-            if change.before.get(step) is None
-        )
 
     def changed_buffers(self) -> list[np.ndarray]:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]

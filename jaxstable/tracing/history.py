@@ -7,12 +7,18 @@ import numpy as np
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import Source
+from jaxstable.capture.walk import Hints
+from jaxstable.tracing.numbers import NUMBER_TYPES
 
-_MAX_REMEMBERED_FLOATS = 50_000
+_MAX_REMEMBERED_NUMBERS = 50_000
 
 
 def is_float(node: Node) -> bool:
     return node.kind is Kind.CONSTANT and type(node.value) in (float, np.float32, np.float64)
+
+
+def is_number(node: Node) -> bool:
+    return node.kind is Kind.CONSTANT and type(node.value) in NUMBER_TYPES
 
 
 @dataclasses.dataclass
@@ -20,18 +26,20 @@ class TraceHistory:
     """It decides where the next trace starts, and so how many attempts that takes and what becomes an input."""
 
     needed: set[Source] = dataclasses.field(default_factory=set)  # Python needs the value
-    varying: set[Source] = dataclasses.field(default_factory=set)  # floats that have had two values
-    first_floats: dict[Source, object] = dataclasses.field(default_factory=dict)
-    reads_back: bool = False  # the function changes state that it also reads
+    varying: set[Source] = dataclasses.field(default_factory=set)  # numbers that have had two values
+    first_numbers: dict[Source, object] = dataclasses.field(default_factory=dict)
+    computes_with_floats: bool = False  # in Python, so that a tracer cannot stand for them
+    hints: Hints = dataclasses.field(default_factory=Hints)
+    reads_back: bool = False  # the function changes state that it also reads, in a way that cannot be repeated
     # Whether a callback or derivative rule has held a captured value, at top level and under a transformation.
     callbacks_capture_at_top_level: bool = False
     callbacks_capture_when_transformed: bool = False
 
-    def note_floats(self, snapshot: Snapshot) -> None:
-        if len(self.first_floats) > _MAX_REMEMBERED_FLOATS:
-            self.first_floats.clear()
-        for node in filter(is_float, snapshot.nodes):
-            if values.differs(self.first_floats.setdefault(node.source, node.value), node.value):
+    def note_numbers(self, snapshot: Snapshot) -> None:
+        if len(self.first_numbers) > _MAX_REMEMBERED_NUMBERS:
+            self.first_numbers.clear()
+        for node in filter(is_number, snapshot.nodes):
+            if values.differs(self.first_numbers.setdefault(node.source, node.value), node.value):
                 self.varying.add(node.source)
 
     def callbacks_capture(self, top_level: bool) -> bool:

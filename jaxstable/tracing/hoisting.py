@@ -1,6 +1,7 @@
 """Which values may become inputs of the program. To hoist a captured value is to make it one."""
 
 import collections
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,17 @@ import numpy as np
 from jaxstable.capture import rules, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.compat.classes import Aval
-from jaxstable.tracing.history import TraceHistory, is_float
+from jaxstable.tracing.history import TraceHistory, is_float, is_number
 from jaxstable.tracing.request import Request
+
+_MAX_HOST_NUMBERS = 32  # each that turns out to be needed costs an attempt
+
+
+class Candidates(NamedTuple):
+    """The captured values that the first attempt may replace."""
+
+    inputs: list[Node]  # by tracers
+    numbers: list[Node]  # by host numbers
 
 
 def has_value(node: Node) -> bool:
@@ -32,32 +42,37 @@ def is_integer_scalar(node: Node) -> bool:
     return np.shape(node.value) == () and is_integral(node)
 
 
-def candidates(request: Request, history: TraceHistory) -> list[Node]:
-    """The captured values that the first attempt may hoist."""
+def candidates(request: Request, history: TraceHistory) -> Candidates:
     snapshot = request.snapshot
+
+    def is_free(node: Node) -> bool:
+        return node not in request.pinned and node.source not in history.needed
 
     def flows_into_jax(node: Node) -> bool:
         may_meet_users_operator = node.is_operand and snapshot.overloads_operators
-        is_free = node not in request.pinned and node.source not in history.needed
-        return node.is_direct and is_free and not may_meet_users_operator
+        return node.is_direct and is_free(node) and not may_meet_users_operator
 
     found = _jax_arrays(request)
     if jax.distributed.is_initialized():
         # What has varied so far may differ between processes, and their programs must not.
-        return found + [node for node in snapshot.nodes if is_float(node) and flows_into_jax(node)]
+        return Candidates(found + [node for node in snapshot.nodes if is_float(node) and flows_into_jax(node)], [])
     for node in snapshot.of_kind(Kind.NUMPY):
         if node.value.ndim and values.is_numeric_numpy(node.value) and flows_into_jax(node):
             found.append(node)
-    floats = [node for node in snapshot.nodes if is_float(node) and node.source in history.varying]
-    # If one of them needs a retrace anyway, a single program with holes serves them all.
-    return found + floats if all(map(flows_into_jax, floats)) else found
+    varying = [node for node in snapshot.nodes if is_number(node) and node.source in history.varying]
+    floats = list(filter(is_float, varying))
+    numbers = [node for node in varying if not is_float(node) and is_free(node)]
+    # If one float needs a retrace anyway, a single program with holes serves them all.
+    if all(map(flows_into_jax, floats)) and not history.computes_with_floats:
+        found += floats
+    elif all(map(is_free, floats)):
+        numbers += floats
+    return Candidates(found, [] if snapshot.reads_types or len(numbers) > _MAX_HOST_NUMBERS else numbers)
 
 
 def _jax_arrays(request: Request) -> list[Node]:
     snapshot = request.snapshot
     found = [node for node in snapshot.of_kind(Kind.ARRAY) if node not in request.pinned]
-    if snapshot.catches_errors:  # the trace would succeed, by another path, with a tracer in its place
-        found = [node for node in found if not node.is_converted or values.is_tracer(node.value)]
     if snapshot.tests_identity:  # two tracers for one array would make `a is b` false
         names = collections.Counter(id(node.value) for node in found if not node.is_direct)
         found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]
@@ -75,7 +90,7 @@ def concrete_at_first(request: Request, captured: list[Node], history: TraceHist
     for library in rules.libraries:
         concrete.update(node for node in library.scalars_to_keep(snapshot) if node not in request.pinned)
     needs_own_objects = history.reads_back or history.callbacks_capture(request.top_level)
-    if snapshot.obstacle or needs_own_objects or snapshot.rebinds_a_global_that_it_reads():
+    if snapshot.obstacle or needs_own_objects:
         concrete |= avoidable(request, captured)
     return frozenset(concrete)
 
@@ -106,4 +121,10 @@ def may_swap_const(snapshot: Snapshot, node: Node) -> bool:
     """Whether an array that was traced as a const can have had no other influence on the trace."""
     aval = jax.typeof(node.value)
     is_data = isinstance(aval, Aval) and aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.inexact)
-    return is_data and node.is_direct and not snapshot.evaluates_early and not snapshot.overloads_operators
+    return (
+        is_data
+        and node.is_direct
+        and node.is_only_staged
+        and not snapshot.evaluates_early
+        and not snapshot.overloads_operators
+    )

@@ -16,10 +16,12 @@ from jaxstable import origins
 from jaxstable.capture import forms, kinds, objects, rules, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import BRANCH, METADATA, Step
-from jaxstable.capture.templates import Const, Disassembler, Given, Leaf, New, Part, Template, Write
-from jaxstable.compat import pytrees
+from jaxstable.capture.sources import BRANCH, ITEM, METADATA, Step
+from jaxstable.capture.templates import Append, Const, Disassembler, Given, Leaf, New, Part, Template, Write
+from jaxstable.compat import pytrees, traces
 from jaxstable.tracing import shardings
+from jaxstable.tracing.effects import Effects
+from jaxstable.tracing.numbers import HostNumber
 from jaxstable.tracing.request import Request
 from jaxstable.tracing.transform import Policy, Shardings, Staged
 
@@ -32,46 +34,69 @@ _NOT_GIVEN = (Kind.CONSTANT, Kind.SCALAR, Kind.TREE, Kind.INPUT, Kind.ALIAS, Kin
 class Results:
     """How the outputs of a program become the result of a call.
 
-    If `is_plain`, the program returns the result itself. Otherwise it returns a tuple of plain pytrees, which are the
-    leaves of each template. With a `policy`, the first of those is the selector.
+    The outputs are plain pytrees, which are the leaves of each template. The program returns a tuple of them, or if
+    `is_single` the only one. With a `policy`, the first is the selector. If `is_plain`, it is the result itself.
     """
 
     is_plain: bool
-    templates: Sequence[Template]  # one for each result that the policy can choose
+    is_single: bool
+    templates: Sequence[Template]  # one for each ending that the policy can choose
     policy: Policy | None
     given: Sequence[Node]  # the caller's objects that the templates refer to
     updated: Sequence[Node]  # those of them that the function changes
+    stored: Sequence[Leaf | Given]  # what it stores in those that are not stateful
+    first_fillings: Sequence[int]  # the flat outputs that fill an empty place which the function also reads
     constants: Sequence[str]  # the `repr` of each constant in the templates, for JAXSTABLE_VERIFY
     out_tree: PyTreeDef
     out_shardings: Sequence[Shardings]  # one for each flat output
 
 
-def describe(
-    request: Request,
-    staged: Staged,
-    updates: Sequence[Change],
-    copies: Mapping[Node, object],
-    tracers: Mapping[Node, jax.Array],
-) -> tuple[list[jax.Array], Results]:
-    """The flat outputs of the program, and what becomes of them."""
-    splitter = _Splitter(request, copies, tracers)
-    if staged.policy is not None:
-        splitter.output(staged.selector, splitter.default_sharding)
-    parts = [splitter.result(result, request.transform.out_shardings) for result in staged.results]
-    updates = [change for change in updates if not _only_reorders_attributes(change)]
-    writes = [splitter.update(change) for change in updates] + splitter.donated_values(updates)
-    is_plain = staged.policy is None and not writes and splitter.is_plain(staged.results[0])
-    outputs, out_tree = jax.tree.flatten(splitter.outputs[0] if is_plain else tuple(splitter.outputs))
-    return outputs, Results(
-        is_plain=is_plain,
-        templates=[Template(part, writes) for part in parts],
-        policy=staged.policy,
-        given=list(splitter.given),
-        updated=[change.record.node for change in updates],
-        constants=splitter.constants,
-        out_tree=out_tree,
-        out_shardings=splitter.out_shardings,
-    )
+class Describer:
+    """Collects the results of a trace while the objects are as the function left them, and then its writes."""
+
+    def __init__(self, request: Request, copies: Mapping[Node, object], tracers: Mapping[Node, jax.Array]) -> None:
+        self._request = request
+        self._splitter = _Splitter(request, copies, tracers)
+        self._policy: Policy | None = None
+        self._results: list[Part] = []
+
+    def add_selector(self, staged: Staged) -> None:
+        self._policy = staged.policy
+        if staged.policy is not None:
+            self._splitter.output(staged.selector, self._splitter.default_sharding)
+
+    def add_result(self, result: object) -> None:
+        self._results.append(self._splitter.result(result, self._request.transform.out_shardings))
+
+    def finish(self, updates: Sequence[Sequence[Change]], effects: Effects) -> tuple[list[jax.Array], Results]:
+        """The flat outputs of the program, and what becomes of them. `updates` has the changes of each ending."""
+        splitter = self._splitter
+        splitter.knows_all_objects &= effects.read_back is None
+        updates = [[change for change in changes if not _only_reorders_attributes(change)] for changes in updates]
+        templates = [
+            Template(result, [*map(splitter.update, changes), *splitter.donated_values(changes)])
+            for result, changes in zip(self._results, updates)
+        ]
+        is_plain = self._policy is None and not templates[0].writes and templates[0].result == Leaf(0)
+        is_single = len(splitter.outputs) == 1
+        outputs, out_tree = jax.tree.flatten(splitter.outputs[0] if is_single else tuple(splitter.outputs))
+        return outputs, Results(
+            is_plain=is_plain,
+            is_single=is_single,
+            templates=templates,
+            policy=self._policy,
+            given=list(splitter.given),
+            updated=list(dict.fromkeys(change.record.node for changes in updates for change in changes)),
+            stored=splitter.stored,
+            first_fillings=[position for position, each in enumerate(outputs) if id(each) in effects.first_fillings],
+            constants=splitter.constants,
+            out_tree=out_tree,
+            out_shardings=splitter.out_shardings,
+        )
+
+
+def is_update_of_state(change: Change) -> bool:
+    return change.record.node.stateful and change.record.target is not change.record.node.value
 
 
 def _only_reorders_attributes(change: Change) -> bool:
@@ -96,7 +121,7 @@ def _returned_scalars(request: Request, tracers: Mapping[Node, jax.Array]) -> di
     for holder in request.snapshot.of_kind(Kind.TREE):
         if holder.parent is None:
             continue
-        keeps_all = rules.for_value(holder.value).returns_scalars_unchanged
+        keeps_all = any(rules.for_value(each.value).returns_scalars_unchanged for each in holder.lineage())
         for position, node in enumerate(holder.branches()):
             if node.kind is Kind.SCALAR and (keeps_all or node not in tracers):
                 found[type(holder.value), position, id(tracers.get(node, node.value))] = node
@@ -112,15 +137,19 @@ class _Splitter(Disassembler):
         self.out_shardings: list[Shardings] = []  # one for each of their leaves
         self.given: dict[Node, Given] = {}
         self.constants: list[str] = []
+        self.stored: list[Leaf | Given] = []
         self.default_sharding = PartitionSpec() if request.transform.is_mapped else None
         self._request = request
         self._copies = copies
         self._option = f"out_{request.transform.shardings_word}"
         self._scalars = _returned_scalars(request, tracers)
         # Past an obstacle, an object of unknown origin may be the user's own, and is then handed back as it is.
-        self._knows_all_objects = request.snapshot.obstacle is None
+        self.knows_all_objects = request.snapshot.obstacle is None
         self._nodes = {id(node.value): node for node in reversed(request.snapshot.nodes) if node.kind not in _NOT_GIVEN}
         self._nodes.update({id(copy): node for node, copy in copies.items()})
+        # An input that is only stored comes back as the caller's own, so that a Python number stays one.
+        self._inputs = {id(tracer): node for node, tracer in tracers.items() if node not in request.donated}
+        self._is_storing = False
         self._sharding_of: Callable[[object], Shardings] = lambda _: None  # for the tracers that `part` comes upon
 
     def output(self, value: object, sharding: Shardings) -> Leaf:
@@ -149,8 +178,11 @@ class _Splitter(Disassembler):
         if self.is_plain(value):
             return self.output(value, sharding)
         if not kinds.is_tree_node(value):
-            by_leaf = {id(leaf): each for leaf, each in shardings.of_leaves(sharding, value, self._option)}
-            self._sharding_of = lambda leaf: sharding if shardings.is_leaf(sharding) else by_leaf.get(id(leaf))
+            if shardings.is_leaf(sharding):
+                self._sharding_of = lambda _: sharding
+            else:
+                by_leaf = {id(leaf): each for leaf, each in shardings.of_leaves(sharding, value, self._option)}
+                self._sharding_of = lambda leaf: by_leaf.get(id(leaf))
             return self.part(value)
         children, metadata = pytrees.flatten_one_level(value)
         children = list(children)
@@ -168,7 +200,19 @@ class _Splitter(Disassembler):
 
     # Other objects
 
+    def part(self, value: object, depth: int = 0) -> Part:
+        if not self._is_storing:
+            return super().part(value, depth)
+        if values.is_tracer(value):
+            value = traces.without_finished_derivatives(value)
+        part = self._give(self._inputs[id(value)]) if id(value) in self._inputs else super().part(value, depth)
+        if isinstance(part, Leaf | Given):
+            self.stored.append(part)
+        return part
+
     def stop_at(self, value: object, depth: int) -> Part | None:
+        if type(value) is HostNumber:
+            return self._give(value.node)
         if values.is_constant(value):
             self.constants.append(repr(value))
             return Const(value)
@@ -176,7 +220,7 @@ class _Splitter(Disassembler):
             return self._give(self._nodes[id(value)])
         if values.is_tracer(value):
             return self.output(value, self._sharding_of(value))
-        if type(value) is np.ndarray and self._knows_all_objects:
+        if type(value) is np.ndarray and self.knows_all_objects:
             return New(forms.Buffer(value.copy()))
         return None if self._must_be_remade(value) else Const(value)
 
@@ -195,14 +239,15 @@ class _Splitter(Disassembler):
 
     def _must_be_remade(self, root: object) -> bool:
         """Whether it holds something of this call's, or is a container that the caller could change."""
-        pending, seen = [(root, 0, self._knows_all_objects)], set()
+        pending, seen = [(root, 0, self.knows_all_objects)], set()
         while pending:
             value, depth, is_exposed = pending.pop()
             if id(value) in seen or values.is_constant(value):
                 continue
             seen.add(id(value))
             node = self._nodes.get(id(value))
-            if values.is_tracer(value) or (node is not None and node.kind is not Kind.IDENTITY):
+            is_stand_in = values.is_tracer(value) or values.is_host_number(value)
+            if is_stand_in or (node is not None and node.kind is not Kind.IDENTITY):
                 return True
             if self._original_globals(value) is not None:
                 return True
@@ -217,11 +262,14 @@ class _Splitter(Disassembler):
             pending += [(part, depth + 1, is_exposed and cls is tuple) for part in objects.contents(value).values()]
         return False
 
-    # Stateful objects
+    # Writes
 
-    def update(self, change: Change) -> Write:
-        """Repeats, on the caller's object, what the trace did to its copy."""
+    def update(self, change: Change) -> Write | Append:
+        """Repeats on the caller's object what the trace did."""
         node = change.record.node
+        self._is_storing = not is_update_of_state(change)
+        if self._is_storing:
+            return self._plain_write(change)
         rule = rules.for_value(node.value)
         if rule.value_slot is not None and change.steps == [rule.value_slot]:
             return self._new_value(node, rule.value_slot, change.after[rule.value_slot])
@@ -231,8 +279,19 @@ class _Splitter(Disassembler):
         changed = {step: change.after[step] for step in change.steps if step in change.after}
         return Write(self._give(node), tuple(change.steps), self.parts(changed))
 
+    def _plain_write(self, change: Change) -> Write | Append:
+        self._sharding_of = lambda _: self.default_sharding
+        target = self._give(change.record.node)
+        if (items := change.appended()) is not None:
+            return Append(target, self.parts({Step(ITEM, position): item for position, item in enumerate(items)}))
+        if not change.is_piecewise:
+            return Write(target, None, self.parts(change.after))
+        changed = {step: change.after[step] for step in change.steps if step in change.after}
+        return Write(target, tuple(change.steps), self.parts(changed))
+
     def donated_values(self, updates: Sequence[Change]) -> list[Write]:
         """Donation deletes the old value even where the function left it alone, so that must be written back too."""
+        self._is_storing = False
         assigned = {(change.record.node, step) for change in updates for step in change.steps}
         writes = []
         for node, copy in self._copies.items():

@@ -30,8 +30,8 @@ class Policy:
         """Whether to call the plain function instead of the program."""
         raise NotImplementedError
 
-    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None) -> int:
-        """The position of the result to return. `rerun` calls the plain function, if that is harmless."""
+    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
+        """The position of the ending. `rerun` calls the plain function, if that is harmless."""
         raise NotImplementedError
 
     def difference(self) -> str:
@@ -40,11 +40,12 @@ class Policy:
 
 
 class Staged(NamedTuple):
-    """What a function returned under a trace. With a `policy`, there may be several results to choose from."""
+    """What a function returned under a trace. With a `policy`, there may be several endings to choose from."""
 
-    results: Sequence[object]
+    endings: Sequence[Callable[[], object]]  # each makes the writes that are its own, and gives its result
     selector: jax.Array | None = None
     policy: Policy | None = None
+    has_branched: bool = False  # on a traced condition
 
 
 class Stager:
@@ -55,7 +56,8 @@ class Stager:
 
     def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
         """`python_scalars` are the tracers that stand for such arguments."""
-        return Staged([self._transform.call(call)])
+        result = self._transform.call(call)
+        return Staged([lambda: result])
 
     def apply(self, correction: Correction) -> None:
         """Take up a correction that `stage` returned."""
@@ -120,6 +122,10 @@ class Transform:
     def call_inline(self, call: Call) -> Any:
         """Run the function with no cache and no trace of our own."""
         return self.call(call)
+
+    def why_not_stored(self, tracer: jax.Array) -> str:
+        """Why no one array can stand for this one in the user's objects after the call. Empty if one can."""
+        return ""
 
     def stager(self) -> Stager:
         return Stager(self)

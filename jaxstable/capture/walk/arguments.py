@@ -7,14 +7,21 @@ from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import BRANCH, ITEM, METADATA, Source, Step
 from jaxstable.capture.usage import WHOLE
+from jaxstable.capture.walk import functions
 from jaxstable.capture.walk.state import MAX_DEPTH, Walk
 from jaxstable.compat import pytrees
 
 
-def add_arguments(walk: Walk, call: Call, names: Sequence[str], static: Collection[int | str]) -> None:
+def add_arguments(
+    walk: Walk, call: Call, callee: Node | None, names: Sequence[str], static: Collection[int | str]
+) -> None:
+    """With a `callee`, which is given the arguments as they are, only what it names in an object is followed."""
+
     def add(root: Node, key: int | str, label: str) -> None:
         node = walk.new_child(root, Step(ITEM, key), root.value[key], label)
-        if key in static:
+        if kinds.kind_of(node.value) is Kind.OBJECT and not pytrees.is_node_class(type(node.value)):
+            functions.pass_argument(walk, callee, key, walk.classify(node))
+        elif key in static:
             walk.demand(walk.classify(node), WHOLE)
         else:
             add_tree(walk, node)
@@ -46,7 +53,7 @@ def add_tree(walk: Walk, root: Node) -> None:
             )
         if values.is_python_scalar(value):
             node.kind = Kind.SCALAR
-        elif values.is_traceable(value):
+        elif values.is_traceable(value) and not values.is_host_number(value):
             node.kind = Kind.INPUT
         elif value is not None and kinds.is_tree_node(value):
             node.kind = Kind.TREE

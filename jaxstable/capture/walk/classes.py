@@ -1,14 +1,17 @@
 """Follows the user's classes."""
 
 import dataclasses
+import types
 
 from jaxstable import origins
-from jaxstable.capture import kinds, objects
+from jaxstable.capture import kinds, members, objects, values
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, MEMBER, Step
+from jaxstable.capture.sources import ATTR, ITEM, MEMBER, Step
 from jaxstable.capture.usage import CALLED, WHOLE
 from jaxstable.capture.values import MISSING
+from jaxstable.capture.walk import installed
 from jaxstable.capture.walk.state import Demand, Walk
+from jaxstable.compat import pytrees
 
 _OPERATORS = frozenset(
     f"__{side}{name}__"
@@ -22,49 +25,85 @@ def use_class(walk: Walk, demand: Demand) -> None:
     cls = node.value
     reads_all = bool(usage.reading_uses)
     for step, part in usage.parts.items():
-        if part.is_written:
-            node.note_write(step)
-        if not part.is_read:
-            continue
-        member = objects.class_attribute(cls, step.key) if step.how == ATTR else MISSING
-        if member is MISSING or kinds.is_custom_descriptor(member):
+        if step.how != ATTR:
             reads_all = True
-        else:
-            walk.demand(walk.read_child(node, step, fixed=True), part, user)
+        elif (read := walk.access(node, step, part)) is not None:
+            member = objects.class_attribute(cls, step.key)
+            if member is MISSING or kinds.is_custom_descriptor(member):
+                reads_all = True
+            else:
+                walk.demand(walk.read_child(node, step, fixed=True), read, user)
     if reads_all:
-        for base in (*cls.__mro__, type(cls)):
-            _read_members(walk, walk.known(base))
+        read_with_bases(walk, cls)
+
+
+def read_with_bases(walk: Walk, cls: type) -> None:
+    metaclass: type = type(cls)
+    for base in (*cls.__mro__, *metaclass.__mro__):
+        node = walk.known(base)
+        if not walk.is_first_read(node):
+            continue
+        if origins.is_library_class(base):
+            walk.snapshot.library_modules.add(str(base.__module__))
+            if origins.is_installed_class(base):
+                installed.read_members(walk, node)
+        else:
+            _read_members(walk, node)
+        if not origins.is_stateless_package(str(base.__module__)):
+            _read_pytree_rules(walk, base)
 
 
 def _read_members(walk: Walk, node: Node) -> None:
     cls = node.value
-    if node.whole:
-        return
-    if origins.is_library_class(cls):
-        walk.snapshot.library_modules.add(str(cls.__module__))
-        return
     node.whole = True
-    members = dict(vars(cls))
-    walk.snapshot.overloads_operators |= not _OPERATORS.isdisjoint(members)
-    for name, member in members.items():
-        if not kinds.is_class_boilerplate(cls, name, member):
-            _read_member(walk, node, name, member)
-        elif kinds.may_be_users_dunder(name, member):
-            walk.class_dunders.append((node, name, member))
-    for field in members.get("__dataclass_fields__", {}).values():
-        if field.default_factory not in (dataclasses.MISSING, list, dict, set):
-            walk.demand(walk.read_child(walk.known(field), Step(ATTR, "default_factory"), fixed=True), CALLED)
+    found = dict(vars(cls))
+    walk.snapshot.overloads_operators |= not _OPERATORS.isdisjoint(found)
+    for name in ("__name__", "__qualname__"):
+        walk.read_if_named(node, Step(ATTR, name))
+    for name, member in found.items():
+        step = Step(MEMBER, name)
+        if name in members.DESCRIPTIVE:
+            walk.read_if_named(node, step)
+        elif not members.is_machinery(cls, name, member):
+            child = walk.child(node, step, member, fixed=True)
+            if not members.is_generated(member):
+                walk.demand(child, WHOLE)
+            elif child.parent is node:
+                child.kind = Kind.IDENTITY
+    for field in found.get("__dataclass_fields__", {}).values():
+        _read_field(walk, field)
 
 
-def _read_member(walk: Walk, cls: Node, name: str, member: object) -> None:
-    child = walk.child(cls, Step(MEMBER, name), member, fixed=True)
-    if not kinds.is_generated(member):
-        walk.demand(child, WHOLE)
-    elif child.parent is cls:
-        child.kind = Kind.IDENTITY
+def _read_field(walk: Walk, field: dataclasses.Field) -> None:
+    """What the generated methods, and `dataclasses.fields`, give access to."""
+    if field.default_factory not in (dataclasses.MISSING, list, dict, set):
+        walk.demand(walk.read_child(walk.known(field), Step(ATTR, "default_factory"), fixed=True), CALLED)
+    if field.default is not dataclasses.MISSING and not values.is_constant(field.default):
+        if kinds.kind_of(field.default) is Kind.IDENTITY:
+            walk.demand(walk.known(field.default), WHOLE)
+        else:
+            walk.demand(walk.read_child(walk.known(field), Step(ATTR, "default"), fixed=True), WHOLE)
+    if isinstance(field.type, type) and not origins.is_library_class(field.type):
+        walk.read_if_named(walk.known(field), Step(ATTR, "type"))
+    walk.read_if_named(walk.known(field), Step(ATTR, "metadata"))
 
 
-def read_named_dunders(walk: Walk) -> None:
-    for cls, name, member in walk.class_dunders:
-        if name in walk.named_dunders:
-            _read_member(walk, cls, name, member)
+def _read_pytree_rules(walk: Walk, cls: type) -> None:
+    """They run for each argument, and for each `jax.tree.map`. A class cannot be given others."""
+    for rule in pytrees.rules_of(cls):
+        for function in _untrusted_code_in(rule):
+            if origins.is_library_function(function):
+                installed.use_globals_of(walk, function)  # its closure only lists the fields
+            else:
+                walk.demand(walk.child(walk.known((function,)), Step(ITEM, 0), function, fixed=True), CALLED)
+
+
+def _untrusted_code_in(rule: object) -> list[types.FunctionType]:
+    """JAX wraps some rules in closures of its own."""
+    if type(rule) is types.MethodType:
+        rule = rule.__func__
+    if type(rule) is not types.FunctionType:
+        return installed.functions_in(rule)
+    if not origins.is_trusted_function(rule):
+        return [rule]
+    return [function for function in installed.functions_in(rule) if not origins.is_trusted_function(function)]

@@ -2,17 +2,19 @@
 
 import collections
 import functools
+import sys
 import types
 
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import kinds, objects, rules, values
+from jaxstable.capture import kinds, layouts, members, objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES, Layout, known_layout
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import (
     ALL_ITEMS,
     ATTR,
+    DICT,
     FUNC,
     ITEM,
     KEYS,
@@ -36,7 +38,6 @@ _WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
     collections.deque: ("append",),
 }
 _TALLIES = (collections.Counter, collections.defaultdict, collections.OrderedDict)
-_DESCRIPTIVE = {"__annotations__", "__doc__", "__type_params__", "__orig_class__", *jits.DESCRIPTIVE_ATTRIBUTES}
 _MAX_ITEMS_WITH_NODES = 8  # more constants than this are compared in one go
 
 
@@ -75,7 +76,7 @@ def _use_added_attributes(walk: Walk, demand: Demand) -> None:
 def _use_call(walk: Walk, node: Node) -> None:
     cls = type(node.value)
     method = objects.class_attribute(cls, "__call__")
-    if type(method) is types.FunctionType and not origins.is_library_function(method):
+    if type(method) is types.FunctionType and not origins.is_trusted_function(method):
         functions.call_with_self(walk, walk.child(walk.known(cls), Step(ATTR, "__call__"), method, fixed=True), node)
     else:
         _read_whole(walk, node)
@@ -84,14 +85,20 @@ def _use_call(walk: Walk, node: Node) -> None:
 def _use_item(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
     """Follow one item. Returns False if code that we cannot follow may run."""
     cls = type(node.value)
-    is_tally = cls in _TALLIES and not usage.is_read
+    if step == ALL_ITEMS:  # a computed key, which in a sequence could be a slice
+        if cls not in (dict, *_TALLIES):
+            return False
+        _read_whole(walk, node, usage, user)
+        return True
     is_position = cls in (list, tuple) and type(step.key) is int and step.key >= 0
-    if not (cls is dict or is_tally or is_position):
+    if cls in _TALLIES and usage.is_read:  # reading a key may add it
+        _read_whole(walk, node, usage, user, step)
+    elif cls is not dict and cls not in _TALLIES and not is_position:
         return False
-    if usage.is_written:
-        node.note_write(step)
-    if usage.is_read:
-        walk.demand(walk.read_child(node, step), usage, user)
+    elif (read := walk.access(node, step, usage)) is not None:
+        if cls in _TALLIES:
+            return False
+        walk.demand(walk.read_child(node, step), read, user)
     return True
 
 
@@ -113,32 +120,47 @@ def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node 
         # What the getter returns escapes from it, and so is read whole.
         functions.call_with_self(walk, walk.read_child(holder, Step(ATTR, "fget"), fixed=True), node)
         return True
+    elif layouts.step_to_callee(type(member)) is not None and layout.has_dict:
+        return _use_wrapped_method(walk, node, step, usage)
     elif kinds.is_custom_descriptor(member):
         return False
-    if usage.is_written:
-        if objects.overrides(cls, "__setattr__"):
-            return False
-        node.note_write(step)
-    if not usage.is_read:
+    if usage.is_written and objects.overrides(cls, "__setattr__"):
+        return False
+    read = walk.access(node, step, usage)
+    if read is None:
         return True
     on_instance = step.how != ATTR or (layout.has_dict and name in objects.instance_dict(value))
     if not on_instance and member is MISSING and hasattr(cls, "__getattr__"):
         return False
     if step not in node.children and not on_instance and type(member) is types.FunctionType:
         walk.new_child(node, step, objects.read(value, step)).kind = Kind.METHOD
-    walk.demand(walk.read_child(node, step, fixed=not on_instance), usage, user)
+    walk.demand(walk.read_child(node, step, fixed=not on_instance), read, user)
     return True
 
 
-def _read_whole(walk: Walk, node: Node) -> None:
-    if node in walk.read_whole:
+def _use_wrapped_method(walk: Walk, node: Node, step: Step, usage: Usage) -> bool:
+    """One that is behind a wrapper of ours. Binding it is slow, so the guard looks at the class instead."""
+    if usage.parts or usage.is_written or step.key in objects.instance_dict(node.value):
+        return False
+    walk.read_child(walk.read_child(node, DICT, fixed=True), Step(ITEM, step.key))  # it must stay absent
+    functions.call_with_self(walk, walk.read_child(walk.known(type(node.value)), step, fixed=True), node)
+    return True
+
+
+def _read_whole(
+    walk: Walk, node: Node, item_usage: Usage = WHOLE, user: Node | None = None, only: Step | None = None
+) -> None:
+    """Guard every part. The items of a mapping are used as `item_usage` says, or just the one at `only`."""
+    if not walk.is_first_read((node, item_usage, user, only)):
         return
-    walk.read_whole.add(node)
     value = node.value
     cls = type(value)
     if cls in COMPOSITES:
         for step, part in objects.contents(value).items():
             walk.demand(walk.child(node, step, part), WHOLE)
+        return
+    if value is sys.modules:
+        walk.refuse(node, "gives access to variables that the code does not name")
         return
     rule, layout = rules.for_class(cls), known_layout(cls)
     if not walk.is_for_branch and (barrier := rule.barrier(value)) is not None:
@@ -149,13 +171,13 @@ def _read_whole(walk: Walk, node: Node) -> None:
         walk.demand_class_of(value)
     if _is_too_large(walk, node, layout):
         walk.refuse(node, f"has {layout.base.__len__(value):,} entries, too many to compare on every call")
-        node.whole = False  # nor to watch for writes
+        walk.snapshot.oversized.add(node)
         return
     node.whole = True
     if not node.children and (rule.table_attribute is not None or _is_flat(node)):
         node.kind = Kind.FLAT
     else:
-        _read_contents(walk, node, layout, rule)
+        _read_contents(walk, Demand(node, item_usage, user), only)
 
 
 def _is_too_large(walk: Walk, node: Node, layout: Layout) -> bool:
@@ -177,8 +199,10 @@ def _is_flat(node: Node) -> bool:
     return all(map(values.is_constant, value))
 
 
-def _read_contents(walk: Walk, node: Node, layout: Layout, rule: rules.ClassRule) -> None:
+def _read_contents(walk: Walk, demand: Demand, only: Step | None) -> None:
+    node, item_usage, user = demand
     value = node.value
+    rule, layout = rules.for_value(value), known_layout(type(value))
     if layout.is_mapping and not all(map(values.is_constant, layout.base.keys(value))):
         walk.demand(walk.read_child(node, KEYS, fixed=True), WHOLE)
     contents = objects.contents(value)
@@ -189,11 +213,15 @@ def _read_contents(walk: Walk, node: Node, layout: Layout, rule: rules.ClassRule
     unread = rule.unread_attributes(value)
     # Items come first, so that a position in `contents` is the position in the mapping too.
     for position, (step, part) in enumerate(contents.items()):
-        if step.how == ATTR and (step.key in unread or step.key in _DESCRIPTIVE):
+        if step.how == ATTR and (step.key in unread or step.key in jits.DESCRIPTIVE_ATTRIBUTES):
             continue
-        if step == rule.value_slot and not walk.is_for_branch:
+        if step.how == ATTR and step.key in members.DESCRIPTIVE:
+            walk.read_if_named(node, step)
+        elif step == rule.value_slot and not walk.is_for_branch:
             arguments.add_tree(walk, walk.new_child(node, step, part))
         elif step.how == ITEM and layout.is_mapping:
-            walk.demand(walk.entry(node, step.key, position, part), WHOLE)
+            entry = walk.entry(node, step.key, position, part)
+            if only is None or step == only:
+                walk.demand(entry, item_usage, user)
         else:
             walk.demand(walk.child(node, step, part, fixed=layout.base in (set, frozenset)), WHOLE)

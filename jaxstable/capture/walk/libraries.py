@@ -13,9 +13,9 @@ from jaxstable import origins
 from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, ITEM, READ, Step
-from jaxstable.capture.usage import CALLED, WHOLE, Use
-from jaxstable.capture.walk import classes
+from jaxstable.capture.sources import ATTR, READ, Step
+from jaxstable.capture.usage import WHOLE, Use
+from jaxstable.capture.walk import classes, functions, installed
 from jaxstable.capture.walk.state import Demand, Walk
 
 _REFLECTIVE_BUILTINS = (globals, locals, eval, exec, __import__)
@@ -36,22 +36,75 @@ def virtual_subclass_count(cls: type) -> int:
 def use_known(walk: Walk, demand: Demand) -> None:
     found_at, usage, user = demand
     value, cls = found_at.value, type(found_at.value)
+    if values.is_host_number(value):
+        return
     node = walk.known(value)
-    if id(value) in _REFLECTION_IDS and not (value is locals and _is_librarys_locals_call(user)):
-        walk.refuse(found_at, "gives access to variables that the code does not name")
-    walk.snapshot.evaluates_early |= value is jax.ensure_compile_time_eval or value is jax.core.eval_context
+    _note_builtin(walk, demand)
     if cls is abc.ABCMeta and found_at is not node and Use.WHOLE in usage.uses:  # as by `isinstance`
         walk.read_child(node, Step(READ, virtual_subclass_count), fixed=True)
     if issubclass(cls, type) and not origins.is_library_class(value):
         classes.use_class(walk, Demand(node, usage, user))
     elif issubclass(cls, enum.Enum):
         _read_enum_member(walk, node)
+    elif issubclass(cls, types.ModuleType) and _is_installed(value):
+        _use_installed_module(walk, demand)
     elif issubclass(cls, type | types.ModuleType) or value is jax.config:
         _use_attributes(walk, node, demand)
     elif not values.is_inert(value):
-        walk.snapshot.library_modules.add(str(getattr(value, "__module__", None)))
-        if cls is types.FunctionType:
-            read_globals(walk, value)
+        _use_callable(walk, Demand(node, usage, user))
+
+
+def _note_builtin(walk: Walk, demand: Demand) -> None:
+    """Some functions show code more than its names lead to."""
+    found_at, _, user = demand
+    value, snapshot = found_at.value, walk.snapshot
+    snapshot.evaluates_early |= value is jax.ensure_compile_time_eval or value is jax.core.eval_context
+    caller = None if user is None else user.value.__code__.co_name
+    snapshot.reads_types |= value is type and caller not in (None, "__repr__", "__str__")
+    if user is not None and functions.is_installed(user):
+        if value is globals or value is eval:
+            installed.read_namespace(walk, user.value.__globals__)
+        return
+    if id(value) in _REFLECTION_IDS and not (value is locals and _is_librarys_locals_call(user)):
+        walk.refuse(found_at, "gives access to variables that the code does not name")
+    # What `__hash__` returns goes to a dict or set, whose keys are never copied.
+    if (value is id or value is hash) and caller != "__hash__":
+        walk.sees_addresses = True
+
+
+def _use_callable(walk: Walk, demand: Demand) -> None:
+    node, usage, user = demand
+    value, module = node.value, str(getattr(node.value, "__module__", None))
+    walk.snapshot.library_modules.add(module)
+    if type(value) is types.FunctionType and not origins.is_trusted_function(value):
+        functions.read_function(walk, node)
+    elif not origins.is_stateless_package(module) and walk.is_first_read(node):
+        installed.look_inside(walk, value)
+    if type(value) is types.FunctionType and not origins.is_stateless_package(module):
+        for step, part in usage.parts.items():
+            if step.how == ATTR and not step.key.startswith("__") and (read := walk.access(node, step, part)):
+                walk.demand(walk.read_child(node, step, fixed=True), read, user)
+
+
+def _is_installed(module: types.ModuleType) -> bool:
+    return origins.is_library_module(module) and not origins.is_stateless_package(module.__name__)
+
+
+def _use_installed_module(walk: Walk, demand: Demand) -> None:
+    found_at, usage, user = demand
+    module, namespace = found_at.value, vars(found_at.value)
+    walk.snapshot.library_modules.add(module.__name__)
+    is_from_library = user is not None and functions.is_installed(user)
+    for step, part in usage.parts.items():
+        if step.how != ATTR or step.key == "__dict__":
+            installed.read_namespace(walk, namespace)
+        elif step.key in namespace or part.is_written:
+            installed.use_global(walk, namespace, step.key, part, user, trusts_definitions=is_from_library)
+        else:  # a submodule that is yet to be imported, or what the module's `__getattr__` makes
+            walk.snapshot.unimported.add(f"{module.__name__}.{step.key}")
+            walk.demand(attribute(walk, walk.known(module), step.key), part, user)
+    if usage.reading_uses:
+        installed.read_namespace(walk, namespace)
 
 
 def _is_librarys_locals_call(function: Node | None) -> bool:
@@ -74,37 +127,37 @@ def _use_attributes(walk: Walk, node: Node, demand: Demand) -> None:
     walk.snapshot.library_modules.add(str(origins.module_name_of(value)))
     if issubclass(type(value), types.ModuleType) and usage.reading_uses and not origins.is_library_module(value):
         walk.refuse(found_at, "is a module of a custom type")
+    if (
+        user is not None
+        and functions.is_installed(user)
+        and origins.is_stateless_package(origins.module_name_of(value))
+    ):
+        # What a library reads of `sys` or `os` is outside the promise, as is what JAX reads there.
+        for step, part in usage.parts.items():
+            submodule = vars(value).get(step.key)
+            if isinstance(submodule, types.ModuleType):
+                walk.demand(walk.known(submodule), part, user)
+        return
     for step, part in usage.parts.items():
-        if part.is_written:
-            node.note_write(step)
-        if step.how != ATTR or not part.is_read:
+        if step.how != ATTR or (read := walk.access(node, step, part)) is None:
             continue
         if value is jax.config and callable(objects.read(value, step)):
             walk.refuse(found_at, "is read or changed through a method")
         else:
-            walk.demand(attribute(walk, node, step.key), part, user)
+            walk.demand(attribute(walk, node, step.key), read, user)
+    is_used_whole = usage.reading_uses or any(step.how != ATTR for step in usage.parts)
+    if is_used_whole and isinstance(value, type) and origins.is_installed_class(value):
+        classes.read_with_bases(walk, value)
 
 
 def attribute(walk: Walk, holder: Node, name: str) -> Node:
     """An attribute of a library's module or class. The code of a stateless package is trusted to stay in place."""
     step = Step(ATTR, name)
+    if isinstance(holder.value, types.ModuleType) and name in vars(holder.value) and _is_installed(holder.value):
+        return installed.global_variable(walk, vars(holder.value), name)
     value = objects.read(holder.value, step)
     is_code = issubclass(type(value), types.ModuleType) or callable(value)
     is_librarys = kinds.kind_of(value) is Kind.IDENTITY or kinds.is_library_method(value)
     if is_code and is_librarys and origins.is_stateless_package(origins.module_name_of(holder.value)):
         return walk.known(value)
     return walk.child(holder, step, value, fixed=True)
-
-
-def read_globals(walk: Walk, function: types.FunctionType) -> None:
-    """Guard the plain data in the globals of an unfamiliar library, such as the user's own package."""
-    package = origins.package_of(origins.module_name_of(function))
-    if origins.is_stateless_package(package):
-        return
-    namespace = walk.known(function.__globals__)
-    for name, usage in summarize(function.__code__).globals.items():
-        value = function.__globals__.get(name)
-        if type(value) is types.FunctionType and origins.package_of(origins.module_name_of(value)) == package:
-            walk.demand(walk.known(value), CALLED)
-        elif kinds.is_plain_data(value):
-            walk.demand(walk.child(namespace, Step(ITEM, name), value, name, fixed=True), usage)

@@ -4,21 +4,24 @@ import collections
 import enum
 import sys
 import types
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import kinds, objects, rules, sources
+from jaxstable.capture import kinds, objects, rules, sources, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ITEM, Source, Step
-from jaxstable.capture.usage import WHOLE, Usage
+from jaxstable.capture.sources import ITEM, MEMBER, Source, Step
+from jaxstable.capture.usage import WHOLE, Usage, Use
 from jaxstable.capture.values import MISSING
 from jaxstable.compat.classes import TraceState
 
 MAX_DEPTH = 200
 # Arrays are cheap to guard and dear to retrace, so they take less of the budget.
 ARRAYS_PER_OBJECT = 10
+# Past an obstacle, this many demands on installed packages are still followed.
+_INSTALLED_ALLOWANCE = 500
 
 
 class Demand(NamedTuple):
@@ -35,16 +38,23 @@ class Walk:
     A walk for a branch looks for what can be changed, so it also passes the barriers of library rules.
     """
 
-    def __init__(self, max_objects: int, is_for_branch: bool) -> None:
+    def __init__(self, max_objects: int, is_for_branch: bool, also_read: Collection[tuple[Source, Step]] = ()) -> None:
         self.snapshot = Snapshot()
         self.is_for_branch = is_for_branch
+        self.enters_keyed = False
+        self.overdraft = 0  # how many more budgets it may spend on code that writes
         self.max_objects = max_objects
         self.queue: collections.deque[Demand] = collections.deque()
-        self.read_whole: set[Node] = set()
-        # Data such as `__scales__` on a class is mostly some library's, so it counts only if the code names it.
-        self.class_dunders: list[tuple[Node, str, object]] = []
-        self.named_dunders: set[str] = set()
+        self.named_by_user: set[str] = set()  # every name and string in the user's code
+        self.sees_addresses = False  # with `id` or `hash`
+        self.opaque: list[Node] = []  # whose treatment is yet to be settled
+        self.global_writes: list[tuple[Node, Node, Step]] = []  # function or module, namespace, and entry
+        self._also_read = also_read
+        self._named: set[str] = set()  # the same for all code that has been read
+        self._unnamed: dict[str, list[Callable[[], None]]] = {}
+        self._read: set[object] = set()
         self._budget = max_objects * ARRAYS_PER_OBJECT
+        self._installed_allowance = _INSTALLED_ALLOWANCE
         self._demanded: set[tuple[Node, Usage, Node | None]] = set()
         # Nodes by the id of their value. A dict of globals may be in all three.
         self._objects: dict[int, Node] = {}
@@ -55,6 +65,51 @@ class Walk:
     @property
     def is_over_budget(self) -> bool:
         return self._budget < 0
+
+    def can_afford(self, node: Node) -> bool:
+        """Whether to follow a demand. Once there can be no guard, that serves only to find what the code writes."""
+        if node.stateful or not node.is_counted:  # or their updates would be lost
+            return True
+        if node.is_installed_data and (self.snapshot.obstacle or self.is_over_budget):
+            self._installed_allowance -= 1
+            return self._installed_allowance > 0
+        overdraft = self.overdraft if self.snapshot.may_write else 0
+        return self._budget >= -overdraft * self.max_objects * ARRAYS_PER_OBJECT
+
+    def is_first_read(self, what: object) -> bool:
+        is_first = what not in self._read
+        self._read.add(what)
+        return is_first
+
+    def access(self, holder: Node, step: Step, usage: Usage) -> Usage | None:
+        """Note whether the code writes this part. Returns how it reads it, or None if the old value goes nowhere."""
+        if usage.is_written:
+            holder.note_write(step)
+            if (holder.source, step) in self._also_read:
+                return WHOLE
+            if Use.COUNTED in usage.uses and not _is_tally(holder.value, step):
+                return WHOLE
+        return usage if usage.is_read else None
+
+    def when_named(self, name: str, action: Callable[[], None]) -> None:
+        """Act once some code has this name or string in it, or a string of the call's state spells it."""
+        if name in self._named:
+            action()
+        else:
+            self._unnamed.setdefault(name, []).append(action)
+
+    def read_if_named(self, holder: Node, step: Step) -> None:
+        def read() -> None:
+            value = vars(holder.value)[step.key] if step.how == MEMBER else objects.read(holder.value, step)
+            self.demand(self.child(holder, step, value, fixed=holder.kind is Kind.KNOWN), WHOLE)
+
+        self.when_named(step.key, read)
+
+    def note_names(self, names: frozenset[str]) -> None:
+        self._named |= names
+        for name in sorted(names.intersection(self._unnamed)):
+            for action in self._unnamed.pop(name, ()):
+                action()
 
     def demand(self, node: Node, usage: Usage, user: Node | None = None) -> None:
         key = node, usage, user
@@ -109,11 +164,17 @@ class Walk:
         """Settle how a new node is compared. Returns the node that stands for its object."""
         value = node.value
         node.kind = kind = kinds.kind_of(value)
+        if kind is Kind.KEYED and self.enters_keyed and objects.can_take_apart(value):
+            node.kind = kind = Kind.OBJECT
+        elif kind is Kind.IDENTITY and values.is_host_number(value) and not self.is_for_branch:
+            value.need()  # a wrapper inside a trace keys on the number, so it must be a real one
         if node.is_counted:
             self._budget -= 1 if kind is Kind.ARRAY else ARRAYS_PER_OBJECT
         if node.depth > MAX_DEPTH:
             self.refuse(node, f"is nested more than {MAX_DEPTH} deep")
             node.kind = Kind.OPAQUE
+        elif kind is Kind.KEYED:
+            node.fixed = True
         elif kind in (Kind.FUNCTION, Kind.CELL, Kind.MODULE, Kind.OBJECT) or type(value) is jax.Ref:
             # Tuples and bound methods are made and dropped freely, so their identity means nothing.
             if type(value) not in (tuple, types.MethodType):
@@ -136,7 +197,7 @@ class Walk:
             serial = self._known_names[name] = self._known_names.get(name, -1) + 1
             label = "" if type(value) is dict else getattr(value, "__name__", type(value).__name__)
             node = self._known[id(value)] = self.new_root(sources.start(sources.KNOWN, (name, serial)), value, label)
-            node.kind, node.fixed = Kind.KNOWN, True
+            node.kind, node.fixed, node.is_installed_data = Kind.KNOWN, True, _is_installed(value)
         return node
 
     def demand_class_of(self, value: object) -> None:
@@ -160,6 +221,20 @@ class Walk:
         return target
 
 
+def _is_installed(known: object) -> bool:
+    if type(known) is dict:
+        return origins.is_library_file(str(known.get("__file__")))
+    return type(known) is types.FunctionType or (isinstance(known, type) and origins.is_installed_class(known))
+
+
+def _is_tally(holder: object, step: Step) -> bool:
+    """Whether this place holds a Python number, so that counting it up can stay a matter of the trace."""
+    if isinstance(holder, collections.defaultdict | collections.Counter) and step.key not in holder:
+        return getattr(holder, "default_factory", int) in (int, float)
+    value = objects.read(holder, step)
+    return value is MISSING or type(value) in values.PYTHON_SCALARS
+
+
 def _is_only_bookkeeping(node: Node) -> bool:
     if type(node.value) is TraceState:
         return True
@@ -170,6 +245,8 @@ def _importable_name(value: object) -> str:
     """A name that is the same in every process. Two objects may share one."""
     if value is sys.modules:
         return "sys.modules"
+    if type(value) is tuple:
+        return _importable_name(value[0])
     if type(value) is dict:
         return f"globals of {value.get('__name__')}"
     if isinstance(value, types.ModuleType):

@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 
-from jaxstable.flow import session
 from jaxstable.flow.paths import Exit, ExitKind
 from jaxstable.flow.regions.grouping import Groups, Option
 from jaxstable.flow.regions.scope import Scope
@@ -36,10 +35,6 @@ def take(option: Option) -> Exit:
 
 def conclude(construct: Construct, scope: Scope, groups: Groups, outputs: Sequence[jax.Array]) -> Ending:
     """The ending of a region, from the outputs for `groups.columns()`."""
-    path_dependent = session.current().path_dependent
-    for merge in groups.merges:
-        for target in [record.target for record in merge.records] if groups.has_index else merge.varying_targets:
-            path_dependent.setdefault(id(target), (target, construct))
     if not groups.merges:
         raise DeadEnd
     index, options = groups.split(outputs)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstable import origins
-from jaxstable.compat import traces
+from jaxstable.compat import tracer_hooks
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import markers, session
 from jaxstable.flow.paths import Decision
@@ -62,4 +62,4 @@ def _answer_bool(tracer: jax.Array) -> bool | None:
 
 
 # For code that has not been rewritten, whose `if` calls `bool` on a tracer.
-answering_bool = traces.BoolHook(_answer_bool)
+answering_bool = tracer_hooks.BoolHook(_answer_bool)

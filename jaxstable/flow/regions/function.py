@@ -1,6 +1,7 @@
 """The outermost region: a whole function, whose paths may return results that cannot be merged."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 
 import jax
@@ -14,7 +15,7 @@ from jaxstable.flow.failures import Failure
 from jaxstable.flow.lowering import devices, emit
 from jaxstable.flow.paths import Exit, Outcome
 from jaxstable.flow.regions import grouping
-from jaxstable.flow.regions.grouping import Groups
+from jaxstable.flow.regions.grouping import Groups, Option
 from jaxstable.flow.regions.merge import Merge
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.region import Region
@@ -27,11 +28,13 @@ from jaxstable.programs import jaxprs
 class TracedFunction:
     """What a function with control flow has left in the current trace."""
 
-    results: list[object]  # several if the paths return different shapes or structures, and none if all raise
-    index: jax.Array | None  # chooses among several results
+    # Each makes its writes and gives its result. Several if the paths cannot be merged, and none if all raise.
+    endings: list[Callable[[], object]]
+    index: jax.Array | None  # chooses among several endings
     code: jax.Array | None  # nonzero if a path raised
     failures: list[Failure]
-    difference: str  # between the results
+    difference: str  # between the endings
+    has_branched: bool
     has_unbounded_loop: bool
 
 
@@ -39,36 +42,39 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
     """Stage a call into the current trace, with `rewritten` in place of its function.
 
     `copied_arguments` are the call's own copies, as under `jax.jit`. Without them, the call is part of the
-    caller's Python, and its writes may depend on the path.
+    caller's Python.
     """
     current = session.current()
     region = _region_of(call, rewritten, copied_arguments or ())
     outcomes, merge = region.explore(), region.merger()
     groups = grouping.group(outcomes, merge)
     where = _where_paths_part(region, groups)
-    # Whichever result is chosen, the writes are made here and now. So with several results, they are merged apart.
-    writes, write_columns = None, []
-    if groups.has_index:
-        writes = _merge_only_writes(outcomes, merge, where)
-        write_columns = writes.columns(outcomes)
+    # With several endings, the writes are merged apart if they can be, so that the program has each only once.
+    writes = _merge_only_writes(outcomes, merge) if groups.has_index else None
+    write_columns = [] if writes is None else writes.columns(outcomes)
+    if writes is not None:
         for outcome in outcomes:
             outcome.writes.clear()
         groups = grouping.group(outcomes, merge)
-    if copied_arguments is not None and groups.merges:
-        _refuse_outliving_writes(writes or groups.merges[0], where)
 
     outputs, code = emit.join(region.paths, write_columns + groups.columns())
-    if writes is not None:
-        writes.realize(outputs[: len(write_columns)])
     index, options = groups.split(outputs[len(write_columns) :])
-    results = [option.merge.realize(option.leaves) for option in options]
+
+    def finish(option: Option) -> object:
+        if writes is not None:
+            writes.realize_last(outputs[: len(write_columns)])
+        return option.merge.realize_last(option.leaves)
+
+    endings: list[Callable[[], object]] = [functools.partial(finish, option) for option in options]
     difference = groups.difference
     if index is not None:
         difference = f"{where}: the arms of this branch cannot be merged: {difference}."
         index, code = _agree_on_result(index, code, difference)
     if code is not None:
         code = devices.earliest_failure(code, devices.untyped_axes() | jaxprs.varying_axes(code))
-    return TracedFunction(results, index, code, current.failures, difference, current.has_unbounded_loop)
+    return TracedFunction(
+        endings, index, code, current.failures, difference, current.has_branched, current.has_unbounded_loop
+    )
 
 
 def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int | str]) -> Region:
@@ -99,33 +105,11 @@ def _where_paths_part(region: Region, groups: Groups) -> str:
     return next(partings, region.construct.where)
 
 
-def _merge_only_writes(outcomes: list[Outcome], merge: Callable[[list[Outcome]], Merge], where: str) -> Merge:
+def _merge_only_writes(outcomes: list[Outcome], merge: Callable[[list[Outcome]], Merge]) -> Merge | None:
     try:
         return merge([dataclasses.replace(outcome, value=Const(None)) for outcome in outcomes])
-    except Mismatch as mismatch:
-        raise _outliving_write(where, str(mismatch)) from None
-
-
-def _refuse_outliving_writes(merge: Merge, where: str) -> None:
-    path_dependent = session.current().path_dependent
-    for record in merge.records:
-        if record.node.stateful:
-            continue
-        name = f"`{record.node.label}`" if record.node.label else "a global variable"
-        what = f"what is written to {name} depends on this branch"
-        if any(record.target is target for target in merge.varying_targets):
-            raise _outliving_write(where, what)
-        if id(record.target) in path_dependent:
-            _, construct = path_dependent[id(record.target)]
-            raise _outliving_write(construct.where, what)
-
-
-def _outliving_write(where: str, what: str) -> Refusal:
-    holders = [library.state_holder for library in rules.libraries if library.state_holder]
-    return Refusal(
-        f"{where}: {what}, and it outlives the call. A compiled program cannot change Python objects on only "
-        f"some paths. Return the value instead, or keep it in {' or '.join([*holders, 'a jax.Ref'])}."
-    )
+    except Mismatch:
+        return None
 
 
 def _agree_on_result(index: jax.Array, code: jax.Array | None, difference: str) -> tuple[jax.Array, jax.Array | None]:

@@ -61,7 +61,6 @@ class Merge:
         self.kind = outcomes[0].kind
         self.variations: list[Variation] = []
         self.records: list[Record] = []  # of the objects that it writes
-        self.varying_targets: list[object] = []  # those of the objects whose new contents depend on the path
         self._is_local = is_local
         self._is_owned = is_owned
         self._precautions = session.current().precautions
@@ -87,10 +86,7 @@ class Merge:
             if any(journal.changed_steps(buffers[0], other) for other in buffers):
                 raise Mismatch(f"the NumPy array `{label}` is written on one path only")
             return Write(Const(record.target), None, contents[0])
-        leaves_before = len(self.variations)
         parts = self._merge_parts(contents, label, _may_trace_numbers_in(record.node), record.target)
-        if len(self.outcomes) > 1 and len(self.variations) > leaves_before:
-            self.varying_targets.append(record.target)
         return Write(Const(record.target), record.steps, parts)
 
     def _merge_parts(self, contents: Sequence[Parts], label: str, may_trace_numbers: bool, holder: object) -> Parts:
@@ -181,15 +177,23 @@ class Merge:
 
     def realize(self, leaves: Sequence[jax.Array]) -> object:
         """Make the writes, with these values for the leaves, and return the result."""
-        for kept, contents in self._kept:  # a path that was given this one before may have changed it
-            if journal.changed_steps(contents, objects.contents(kept)):
-                objects.overwrite(kept, contents)
+        self._restore_kept()
         for variation, leaf in zip(self.variations, leaves, strict=True):
             self._note_leaf(variation, leaf)
         result, made = Builder(self.template).build_and_list(leaves)
         for merged, (construct, replaced) in self._replacements.items():
             stand_ins.watch(construct, made[merged], replaced)
         return result
+
+    def realize_last(self, leaves: Sequence[jax.Array]) -> object:
+        """The same after the session is over, when no code follows that could tell a leaf from what it stands for."""
+        self._restore_kept()
+        return Builder(self.template).build(leaves)
+
+    def _restore_kept(self) -> None:
+        for kept, contents in self._kept:  # a path that was given this one before may have changed it
+            if journal.changed_steps(contents, objects.contents(kept)):
+                objects.overwrite(kept, contents)
 
     def _note_leaf(self, variation: Variation, leaf: jax.Array) -> None:
         """Remember what Python had where there is now a tracer."""
@@ -256,9 +260,4 @@ def _may_hold_tracers(value: object) -> bool:
 
 
 def _may_trace_numbers_in(written: Node) -> bool:
-    node: Node | None = written
-    while node is not None:
-        if rules.for_value(node.value).may_trace_numbers is False:
-            return False
-        node = node.parent
-    return True
+    return not any(rules.for_value(node.value).may_trace_numbers is False for node in written.lineage())

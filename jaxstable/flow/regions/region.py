@@ -100,6 +100,7 @@ class Region:
                 self._record(path)
             return path.exported
 
+        self._session.has_branched |= bool(self.paths) or path.parent is not None
         self.paths.append(path)
         try:
             with fresh.traces():

@@ -9,6 +9,7 @@ import jax
 from jaxstable import origins
 from jaxstable.capture import forms, objects, values
 from jaxstable.capture.templates import Const, Disassembler, New, Part, Parts
+from jaxstable.compat import traces
 from jaxstable.compat.classes import TraceState
 from jaxstable.flow.session import Refusal
 
@@ -58,6 +59,8 @@ class Sketcher(Disassembler):
         self.hidden_type: str | None = None
 
     def stop_at(self, value: object, depth: int) -> Part | None:
+        if values.is_tracer(value):
+            value = traces.without_finished_derivatives(value)  # it may have been stored from inside a `grad`
         if values.is_tracer(value):
             self.tracers.append(value)
         if id(value) in self._known:

@@ -1,0 +1,99 @@
+"""Objects that the walk does not look into: those whose state is hidden from Python, and those of `key_by`."""
+
+import array
+import gc
+import queue
+import random
+import types
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxstable import origins
+from jaxstable.capture import keys, values
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import ATTR, MEMBER, READ, SLOT, Step
+from jaxstable.capture.usage import CALLED, WHOLE
+from jaxstable.capture.walk import installed
+from jaxstable.capture.walk.state import Walk
+
+_CONSUMABLE = (
+    Iterator,
+    queue.SimpleQueue,
+    array.array,
+    bytearray,
+    np.random.Generator,
+    np.random.RandomState,
+    random.Random,
+)
+
+
+def use_keyed(walk: Walk, node: Node) -> None:
+    """The key vouches for the instance and for the data of its class, but not for the globals that methods read."""
+    if not walk.is_first_read(node):
+        return
+    cls = type(node.value)
+    if keys.function_for(cls) is not None:
+        key = walk.read_child(node, Step(READ, keys.key_of), f"the key of {node.label}", fixed=True)
+        walk.demand(key, WHOLE)
+    for base in cls.__mro__:
+        if not origins.is_library_class(base):
+            for name, member in list(vars(base).items()):
+                if type(member) in (types.FunctionType, staticmethod, property) and name != "__init__":
+                    walk.demand(walk.read_child(walk.known(base), Step(ATTR, name), fixed=True), CALLED)
+
+
+def use_opaque(walk: Walk, node: Node) -> None:
+    cls = type(node.value)
+    if issubclass(cls, _CONSUMABLE):
+        walk.snapshot.consumable = node
+        walk.refuse(node, f"is a {cls.__name__}, which changes when it is used")
+    elif walk.is_first_read(node):
+        walk.opaque.append(node)
+        if callable(node.value) and node.is_installed_data:
+            installed.look_inside(walk, node.value)
+
+
+def settle_opaque(walk: Walk) -> None:
+    """Once all code has been read, it is known which of them the user's own code names."""
+    for node in walk.opaque:
+        if _is_only_a_librarys(walk, node):
+            node.kind, node.fixed = Kind.KEYED, True
+        else:
+            walk.refuse(node, f"is a {type(node.value).__name__}, whose state is hidden from Python")
+    walk.opaque.clear()
+
+
+def _is_only_a_librarys(walk: Walk, node: Node) -> bool:
+    member = _outermost_container(node)
+    holder, step = member.parent, member.step
+    if holder is None or (step.how in (ATTR, SLOT, MEMBER) and step.key in walk.named_by_user):
+        return False
+    if step.how == MEMBER:  # of the user's class. A library builds these, as pydantic does its validator
+        return step.key.startswith("__") and origins.is_third_party_class(type(node.value))
+    if node.is_installed_data:
+        return callable(node.value) or _is_native_handle(node.value)
+    return origins.is_third_party_class(type(holder.value)) and _is_native_handle(node.value)
+
+
+def _outermost_container(node: Node) -> Node:
+    """The node itself, or the tuple, list or dict in which its holder keeps it."""
+    while (parent := node.parent) and parent.kind is not Kind.KNOWN and type(parent.value) in (tuple, list, dict):
+        node = parent
+    return node
+
+
+def _is_native_handle(value: object) -> bool:
+    """Whether it holds nothing that Python could change: no other object, as a data frame does, and no buffer."""
+    if isinstance(value, np.ndarray) or _has_buffer(value):
+        return False
+    held = gc.get_referents(value)
+    return all(values.is_constant(each) or each is type(value) or (type(each) is dict and not each) for each in held)
+
+
+def _has_buffer(value: object) -> bool:
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,185 @@
+"""Python numbers that keep changing, such as a step count.
+
+A stand-in records the arithmetic and comparisons that Python does with one. The guard does them again on the host, in
+Python's precision, and passes the results to the program. Any other use needs the real number.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxstable import origins
+from jaxstable.capture import sources, values
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import COMPUTED, LITERAL, Source
+from jaxstable.compat import functions
+from jaxstable.compat.classes import NumberTracer
+
+NUMBER_TYPES = (int, float, np.int32, np.int64, np.float32, np.float64)
+# Beyond these, such as in a Python loop over the number, a retrace is the simpler way.
+_MAX_FORMULAS = 256
+_MAX_FORMULA_SIZE = 64
+_ASKED_OF_ANY_OPERAND = ("__array_priority__", "__array_ufunc__")  # by NumPy's operators
+
+
+def fits_int32(number: int) -> bool:
+    return bool(-(2**31) <= number < 2**31)
+
+
+class NumberNeeded(TypeError):
+    """Ends an attempt early. It need not arrive, as the `Ledger` has been told."""
+
+
+class Ledger:
+    """The arithmetic of one attempt."""
+
+    def __init__(self) -> None:
+        self.needed: set[Node] = set()  # numbers for which a stand-in would not do
+        self.formulas: dict[Source, Node] = {}  # each after its operands. One that is a bool is a condition
+        self.numbers: list[HostNumber] = []
+
+    def stand_in(self, node: Node) -> "HostNumber":
+        return HostNumber(self, node, frozenset([node]), 1)
+
+    def record(self, function: Callable, operands: tuple[Source, ...], value: object) -> Node:
+        source = sources.start(COMPUTED, (function, *operands))
+        if source not in self.formulas:
+            self.formulas[source] = Node(value, None, source.step, source, "")
+            self.formulas[source].kind = Kind.CONSTANT
+        return self.formulas[source]
+
+
+class HostNumber(NumberTracer):
+    """To JAX, a scalar that is captured from outside the trace. To Python, a number that can only be computed with."""
+
+    __slots__ = ("_ledger", "_size", "may_be_array", "node", "roots")
+
+    def __init__(self, ledger: Ledger, node: Node, roots: frozenset[Node], size: int) -> None:
+        self._ledger = ledger
+        self._size = size
+        self.node = node
+        self.roots = roots  # the captured numbers that it was computed from
+        self.may_be_array = False  # a JAX function may have returned it, where it would have made a new array
+        ledger.numbers.append(self)
+        super().__init__(jax.typeof(type(node.value)(0)))
+
+    def need(self, *_: object, **__: object) -> NoReturn:
+        self._ledger.needed |= self.roots
+        raise NumberNeeded(f"Python needs the value of `{min(root.label for root in self.roots)}`.")
+
+    def as_operand(self) -> Node:
+        """Its node, for a program that takes it as an input."""
+        if isinstance(self.node.value, int | np.integer) and self.aval.dtype == np.int32:
+            self._ledger.record(fits_int32, (self.node.source,), True)
+            if not fits_int32(int(self.node.value)):
+                self._ledger.needed |= self.roots
+        return self.node
+
+    def belongs_to(self, ledger: Ledger) -> bool:
+        return self._ledger is ledger
+
+    def __getattribute__(self, name: str) -> Any:
+        """Even `isinstance` comes here, for `__class__`."""
+        caller = sys._getframe(1)
+        if not origins.is_own_file(caller.f_code.co_filename) and name not in _ASKED_OF_ANY_OPERAND:
+            HostNumber._note_look(self, caller)
+        return object.__getattribute__(self, name)
+
+    def _note_look(self, caller: FrameType) -> None:
+        frames = (frame for frame in origins.frames(caller) if not _only_relays(frame))
+        inside_jax = []
+        for frame in frames:
+            filename = frame.f_code.co_filename
+            if not origins.is_jax_file(filename):
+                break
+            inside_jax.append(frame)
+        if inside_jax:
+            self.may_be_array |= not functions.makes_new_array(inside_jax)
+        elif not origins.is_own_file(filename):
+            self.need()
+
+    def to_concrete_value(self) -> None:
+        """JAX asks where an int that it knows makes another program, as for a loop bound or an exponent."""
+        if isinstance(self.node.value, int | np.integer) and functions.specialises_on_integer(sys._getframe(1)):
+            self.need()
+
+    def __repr__(self) -> str:
+        self.need()
+
+    __hash__ = __format__ = __int__ = __float__ = __complex__ = __index__ = need  # type: ignore[assignment]
+    __array__ = __reduce_ex__ = __iter__ = __len__ = __getitem__ = need  # type: ignore[assignment]
+    __trunc__ = __floor__ = __ceil__ = __divmod__ = __rdivmod__ = __copy__ = __deepcopy__ = need
+
+    def __bool__(self) -> bool:
+        return self._compute(operator.truth, self)
+
+    def __round__(self, digits: object = None) -> Any:
+        return self._compute(round, self) if digits is None else self._compute(round, self, digits)
+
+    def _compute(self, function: Callable, *operands: Any) -> Any:
+        numbers = [each for each in operands if type(each) is HostNumber]
+        size = 1 + sum(each._size for each in numbers)
+        ledger, roots = self._ledger, frozenset().union(*(each.roots for each in numbers))
+        try:
+            value = function(*(each.node.value if type(each) is HostNumber else each for each in operands))
+        except Exception:
+            value = None  # the user must get the real error
+        is_understood = type(value) in (*NUMBER_TYPES, bool, np.bool_) and all(map(_is_number, operands))
+        is_too_long = size > _MAX_FORMULA_SIZE or len(ledger.formulas) > _MAX_FORMULAS
+        if not is_understood or is_too_long or any(each.may_be_array or each._ledger is not ledger for each in numbers):
+            for number in numbers:
+                number._ledger.needed |= number.roots
+            self.need()
+        node = ledger.record(function, tuple(map(_source_of, operands)), value)
+        return HostNumber(ledger, node, roots, size) if type(value) in NUMBER_TYPES else value
+
+
+def _only_relays(frame: FrameType) -> bool:
+    """Such as `abc` for `isinstance`, or `np.ndim`: it looks on behalf of its caller."""
+    package = origins.package_of(frame.f_globals.get("__name__", ""))
+    return package == "numpy" or package in sys.stdlib_module_names
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (HostNumber, bool, *NUMBER_TYPES)
+
+
+def _source_of(operand: object) -> Source:
+    return operand.node.source if type(operand) is HostNumber else sources.start(LITERAL, (operand, repr(operand)))
+
+
+def _binary(name: str, is_reflected: bool) -> Callable:
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: HostNumber, other: object) -> Any:
+        # With an array the operation is JAX's, as is an integer's inside JAX, which takes the number for an array.
+        is_inside_jax = origins.is_jax_file(sys._getframe(1).f_code.co_filename)
+        if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
+            if name == "pow" and is_reflected:
+                self.to_concrete_value()
+            return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
+        if is_inside_jax:
+            self.need()
+        if not _is_number(other):
+            self.need()
+        return self._compute(function, other, self) if is_reflected else self._compute(function, self, other)
+
+    return method
+
+
+def _unary(function: Callable) -> Callable:
+    return lambda self: self._compute(function, self)
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(HostNumber, f"__{_name}__", _binary(_name, is_reflected=False))
+    setattr(HostNumber, f"__r{_name}__", _binary(_name, is_reflected=True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(HostNumber, f"__{_name}__", _binary(_name, is_reflected=False))
+for _name in ("neg", "pos", "abs", "invert"):
+    setattr(HostNumber, f"__{_name}__", _unary(getattr(operator, _name)))

@@ -1,0 +1,66 @@
+"""What a trace has shown about the places that a function writes, and which the next walk must know."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+
+import jax
+
+from jaxstable.capture import objects
+from jaxstable.capture.snapshot import Kind, Node, reachable
+from jaxstable.capture.sources import ALL_ITEMS, ATTR, MEMBER, Step
+from jaxstable.capture.values import is_tracer
+from jaxstable.tracing import leaks, writes
+from jaxstable.tracing.attempt import Recording
+from jaxstable.tracing.history import is_number
+from jaxstable.tracing.request import Request
+
+
+def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[Node, Step]]:
+    """Places that the code only writes, and whose old value has shaped the trace all the same."""
+    effects, known = recording.effects, None
+    for node in request.snapshot.nodes:
+        for step in () if node.whole else node.written:
+            if step == ALL_ITEMS or step in node.children or (node, step) in effects.standing:
+                continue
+            if recording.has_branched:  # a path that does not write it keeps what is there
+                yield node, step
+            elif (node, step) not in effects.repeated:
+                # Storing the object that is there already changes nothing, and so would not be repeated.
+                known = known or writes.callers_objects(request)
+                if id(objects.read_stored(node.value, step)) in known:
+                    yield node, step
+
+
+def rewritten(recording: Recording) -> list[Node]:
+    """The values that the function reads, and replaces."""
+    found = []
+    for holder, step in recording.effects.repeated | recording.effects.standing:
+        steps = (step, Step(MEMBER, step.key)) if step.how == ATTR else (step,)
+        found += [holder.children[each] for each in steps if each in holder.children]
+    return found
+
+
+def stays_a_number(recording: Recording, node: Node) -> bool:
+    """Whether the function replaces this number by another, and not by an array."""
+    return (node.parent, node.step.key) in recording.effects.new_numbers
+
+
+def worth_lending(request: Request, node: Node) -> bool:
+    """Whether the value could be an input, were it not in an object that cannot be copied."""
+    if node not in request.pinned:
+        return False
+    inside = reachable([node.target], lambda each: [child.target for child in each.children.values()])
+    return is_number(node) or any(each.kind is Kind.ARRAY for each in inside)
+
+
+def newly_imported(request: Request) -> list[str]:
+    return sorted(name for name in request.snapshot.unimported if name in sys.modules)
+
+
+def reload_if_traced(name: str) -> None:
+    """A module that was first imported under a trace holds tracers where it meant to build arrays."""
+    module = sys.modules[name]
+    if any(map(is_tracer, (each.value for each in leaks.held_by(vars(module))))):
+        with jax.core.eval_context():
+            importlib.reload(module)

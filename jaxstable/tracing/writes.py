@@ -1,0 +1,102 @@
+"""Tells the writes that every call must repeat from those that belong to the trace."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstable.capture import values
+from jaxstable.capture.journal import Change
+from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.sources import ALL_ITEMS, Step
+from jaxstable.capture.values import MISSING
+from jaxstable.compat import traces
+from jaxstable.errors import ControlFlowError
+from jaxstable.tracing import leaks
+from jaxstable.tracing.request import Request
+
+_SAME_FOR_ALL_CALLERS = (Kind.CONSTANT, Kind.SCALAR, Kind.IDENTITY, Kind.KNOWN, Kind.ALIAS)
+
+
+class Split(NamedTuple):
+    """The two parts of one change. Either may be None."""
+
+    repeated: Change | None
+    standing: Change | None  # made once, by the trace
+
+
+def callers_objects(request: Request) -> dict[int, Node]:
+    """The nodes of the objects that another call may have others in place of, by id."""
+    return {id(node.value): node for node in request.snapshot.nodes if node.kind not in _SAME_FOR_ALL_CALLERS}
+
+
+class Splitter:
+    """Splits the changes of one trace. It must be used inside that trace.
+
+    A write is repeated if it stores an array or one of the caller's objects, if it depends on a traced condition, or if
+    it assigns a constant that the function also reads.
+    """
+
+    def __init__(self, request: Request, copies: Mapping[Node, object], endings: Sequence[Sequence[Change]]) -> None:
+        """`endings` has the changes for each way in which the function can end."""
+        self._request = request
+        self._known = {*callers_objects(request), *map(id, copies.values())}
+        self._endings = [{id(change.record.target): change for change in changes} for changes in endings]
+        self.refusal: ControlFlowError | None = None
+
+    def split(self, change: Change) -> Split:
+        if type(change.record.target) is np.ndarray:
+            if not self._depends_on_ending(change, ALL_ITEMS):
+                return Split(None, change)
+            self._refuse(change, ALL_ITEMS, "a NumPy array cannot be changed on only some paths")
+            return Split(change, None)
+        repeated = [step for step in change.steps if self._is_repeated(change, step)]
+        if not repeated:
+            return Split(None, change)
+        if len(repeated) == len(change.steps) or not change.is_piecewise:
+            return Split(change, None)
+        return Split(*change.divided(repeated))
+
+    def _is_repeated(self, change: Change, step: Step) -> bool:
+        node, value = change.record.node, change.after.get(step, MISSING)
+        held = list(leaks.held_by(value, self._known))
+        stand_ins = [each for each in held if self._is_stand_in(each.value)]
+        for stand_in in stand_ins:
+            self._check_can_be_output(change, step, stand_in)
+        if stand_ins or self._depends_on_ending(change, step):
+            return True
+        # Any other change to the user's own object may be another thread's.
+        is_named = step in node.written or (ALL_ITEMS in node.written and not node.whole)
+        if not is_named and change.record.target is node.value:
+            return False
+        if any(id(each.value) in self._known for each in held):
+            return True
+        if change.is_read_back_at(step):
+            return change.is_piecewise and values.is_constant(value)
+        return any(values.is_array(each.value) or type(each.value) is np.ndarray for each in held)
+
+    def _is_stand_in(self, value: object) -> bool:
+        return values.is_host_number(value) or (values.is_tracer(value) and id(value) not in self._known)
+
+    def _depends_on_ending(self, change: Change, step: Step) -> bool:
+        if len(self._endings) == 1:
+            return False
+        others = [ending.get(id(change.record.target)) for ending in self._endings]
+        return any(other is None or other.differs_from(change, step) for other in others)
+
+    def _check_can_be_output(self, change: Change, step: Step, held: leaks.Held) -> None:
+        if held.sealed_in is not None:
+            self._refuse(change, step, f"it lies inside a {held.sealed_in.__name__}, which cannot be made again")
+        elif values.is_tracer(held.value):
+            self._check_tracer(change, step, traces.without_finished_derivatives(held.value))
+
+    def _check_tracer(self, change: Change, step: Step, tracer: jax.Array) -> None:
+        if values.is_tracer(tracer) and not traces.is_running(traces.trace_of(tracer)):
+            problem = "that array exists only inside a scan, vmap, jit, cond or checkpoint"
+            self._refuse(change, step, problem, "Return it from there, and store the result.")
+        elif (problem := self._request.transform.why_not_stored(tracer)) != "":
+            self._refuse(change, step, problem)
+
+    def _refuse(self, change: Change, step: Step, problem: str, *remedy: str) -> None:
+        self.refusal = self.refusal or leaks.refusal(change.label_at(step), problem, *remedy)
