@@ -164,6 +164,12 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def only_relays(frame: FrameType) -> bool:
+    """Whether it is Python's or NumPy's, and looks at a value on behalf of its caller, as `np.ndim` and `abc` do."""
+    package = package_of(frame.f_globals.get("__name__", ""))
+    return is_library_file(frame.f_code.co_filename) and (package == "numpy" or package in sys.stdlib_module_names)
+
+
 def site_of(frame: FrameType) -> Site:
     return Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Hashable
 from types import FunctionType, MethodType
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import jax
 import wrapt
@@ -51,23 +51,19 @@ class Wrapped(Protocol[P, R_co]):
     def explain(self) -> str: ...
 
 
-class Wrapper(wrapt.BaseObjectProxy):
-    """Looks like the function that it wraps, but does not equal it: JAX's caches would confuse the two."""
+class _Methods:
+    """What a wrapper and its bound form share."""
 
-    # With `__call__` in a slot, a call reads no attribute through the proxy, each of which costs 0.1 µs.
-    __slots__ = ("__call__", "_self_runner")
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        method = MethodType(self.__wrapped__, instance)
-        return wrap(method, self._self_runner.for_method(method))
+    __slots__ = ()
+    __wrapped__: Any
+    _self_runner: Runner
 
     def __eq__(self, other: object) -> bool:
-        if self is other or type(other) is not Wrapper:
+        if self is other or not issubclass(type(other), _Methods):
             return self is other
-        mine, theirs = self.__wrapped__, other.__wrapped__
-        return type(mine) is MethodType and mine == theirs and self._self_runner is other._self_runner
+        wrapper = cast(_Methods, other)
+        mine, theirs = self.__wrapped__, wrapper.__wrapped__
+        return type(mine) is MethodType and mine == theirs and self._self_runner is wrapper._self_runner
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -137,7 +133,42 @@ class Wrapper(wrapt.BaseObjectProxy):
         return next((function for function in related if function.reason), related[0]).explain()
 
 
+class Wrapper(_Methods, wrapt.BaseObjectProxy):
+    """Looks like the function that it wraps, but does not equal it: JAX's caches would confuse the two."""
+
+    # With `__call__` in a slot, a call reads no attribute through the proxy, each of which costs 0.1 µs.
+    __slots__ = ("__call__", "_self_runner")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        method = MethodType(_get_wrapped(self), instance)
+        latest_class, runner = _get_runner(self).latest_bound
+        if latest_class() is not type(instance):
+            runner = self._self_runner.for_method(method)
+        bound = BoundWrapper()
+        bound.__wrapped__ = method
+        bound._self_runner = runner
+        bound.__call__ = MethodType(runner.call, method)
+        return bound
+
+
+class BoundWrapper(_Methods):
+    # A wrapper of a bound method. One is made for every call, and wrapt's proxy would add a tenth to a small one.
+
+    __slots__ = ("__call__", "__weakref__", "__wrapped__", "_self_runner")
+    __call__: Callable
+    __class__ = property(lambda self: MethodType)  # type: ignore[assignment]
+    __doc__ = property(lambda self: self.__wrapped__.__doc__)  # type: ignore[assignment]
+    __module__ = property(lambda self: self.__wrapped__.__module__)  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
 _set_runner, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_runner", "__call__"))
+_get_runner = vars(Wrapper)["_self_runner"].__get__
+_get_wrapped = vars(wrapt.BaseObjectProxy)["__wrapped__"].__get__
 
 
 def wrap(fun: Callable, runner: Runner) -> Any:
@@ -180,12 +211,12 @@ class Shortcut:
         return runner
 
 
-def _options_of(wrapper: Wrapper) -> tuple:
+def _options_of(wrapper: _Methods) -> tuple:
     transform = wrapper._self_runner.transform
     return type(transform), transform.key
 
 
 # A wrapper that another function captures is walked and copied like a jitted function.
-layouts.COMPOSITES[Wrapper] = layouts.Composite(
+layouts.COMPOSITES[Wrapper] = layouts.COMPOSITES[BoundWrapper] = layouts.Composite(
     (sources.WRAPPED,), lambda original, fun: wrap(fun, original._self_runner), _options_of, passes_objects_on=True
 )

@@ -3,11 +3,17 @@
 from collections.abc import Callable
 
 from jaxstable.cache import outer_traces
+from jaxstable.capture import kinds
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call, Keywords
+from jaxstable.capture.snapshot import Kind
+from jaxstable.capture.sources import ATTR
+from jaxstable.capture.templates import Const, Given, Leaf, Write
 from jaxstable.compat import traces
+from jaxstable.guards.plan import AttributeWrites, Store
 from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
+from jaxstable.tracing.results import Results
 
 
 def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Callable:
@@ -24,12 +30,37 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
         if policy is not None and not stores_arrays and policy.runs_eagerly(operands):
             return transform.call(Call(fun, args, kwargs))
         outputs = (executor(*operands),) if is_single else executor(*operands)
-        if writes is not None and not traces.is_top_level():
-            writes.require_allowed(outputs, given)
+        is_transformed = writes is not None and not traces.is_top_level()
         chosen = 0
         if policy is not None:
-            rerun = (lambda: transform.call(Call(fun, args, kwargs))) if can_rerun else None
+            may_rerun = can_rerun and not is_transformed
+            rerun = (lambda: transform.call(Call(fun, args, kwargs))) if may_rerun else None
             chosen = policy.select(outputs[0], rerun, has_writes=writes is not None)
+        if writes is not None and is_transformed:
+            writes.require_allowed(outputs, given)
         return builders[chosen].build(outputs, given)
 
     return execute
+
+
+def attribute_writes(results: Results) -> AttributeWrites | None:
+    """For the usual method, whose writes only put arrays into attributes, and whose result needs no building."""
+    if results.policy is not None or not results.updated:
+        return None
+    (template,) = results.templates
+    stores = []
+    for write in template.writes:
+        if not isinstance(write, Write) or not isinstance(write.target, Given) or write.steps != tuple(write.parts):
+            return None
+        node = results.given[write.target.position]
+        if node.kind is not Kind.OBJECT or node.stateful or not kinds.has_plain_attributes(node.value):
+            return None
+        for step, part in write.parts.items():
+            if step.how != ATTR or not isinstance(part, Leaf):
+                return None
+            stores.append(Store(node.source, step.key, part.position))
+    result = template.result
+    if not isinstance(result, Leaf) and not (isinstance(result, Const) and result.value is None):
+        return None
+    position = result.position if isinstance(result, Leaf) else None
+    return AttributeWrites(stores, position, results.is_single, outer_traces.Writes(results).require_allowed)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstable.cache import operands
+from jaxstable.cache import execution, operands
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
@@ -64,7 +64,12 @@ def guard_for(
         return Guarding(None, obstacle, found)
 
     given = None if recording.results.is_plain else [node.source for node in recording.results.given]
-    guard = generate(plan, [operands.for_guard(supplier) for supplier in suppliers], given)
+    guard = generate(
+        plan,
+        [operands.for_guard(supplier) for supplier in suppliers],
+        given,
+        execution.attribute_writes(recording.results),
+    )
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)
     return Guarding(guard, None, found, _stored_bytes(plan, suppliers))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ class Runner:
         # A partial can be pointed at another function, at no cost to a call.
         self.call = functools.partial(self._call_recent)
         self._bound: dict[Hashable, Runner] = {}
+        self.latest_bound: tuple[Callable[[], type | None], Runner] = (lambda: None, self)  # with its instance's class
         self.reset()
 
     def reset(self) -> None:
@@ -52,6 +54,7 @@ class Runner:
         key = owner.__module__, owner.__qualname__
         if key not in self._bound:
             self._bound[key] = runner_of(method, self.transform.bound())
+        self.latest_bound = weakref.ref(owner), self._bound[key]
         return self._bound[key]
 
     def related_functions(self) -> list[FunctionCache]:

@@ -27,7 +27,10 @@ class Row:
     def direct_form(self, on_error: Callable, on_miss: Callable) -> Callable:
         if self._direct is None:
             assert self.entry.guard is not None and self.entry.guard.direct is not None
-            self._direct = self.entry.guard.direct.compile(self.execute, self, on_error, on_miss)
+            form = self.entry.guard.direct
+            self._direct = form.compile(
+                self.entry.executor if form.makes_writes else self.execute, self, on_error, on_miss
+            )
         return self._direct
 
 

@@ -72,12 +72,14 @@ class Builder:
         steps = tuple(task.parts)
         if isinstance(task, Append):
             self._add(_append, _inputs(task))
+        elif isinstance(task, Write) and task.steps == steps:
+            self._add(functools.partial(_assign, steps), _inputs(task))
         elif isinstance(task, Write):
             self._add(functools.partial(_write, task.steps, steps), _inputs(task))
         elif isinstance(task.form, MutableForm):
-            self._add(functools.partial(task.form.fill, steps), [task, *task.parts.values()])
+            self._add(task.form.filler(steps), [task, *task.parts.values()])
         else:
-            self._add(functools.partial(task.form.make, steps), task.parts.values(), self._places[task])
+            self._add(task.form.maker(steps), task.parts.values(), self._places[task])
 
     def _add_slot_writes(self, writes: Sequence[_Task]) -> None:
         """A model has one such write for each parameter, so a run of them is one action."""
@@ -98,6 +100,11 @@ def _set_slots(names: Sequence[str], *targets_and_values: object) -> None:
 
 def _append(target: list, *items: object) -> None:
     target.extend(items)
+
+
+def _assign(steps: Steps, target: object, *parts: object) -> None:
+    for step, part in zip(steps, parts):
+        objects.write(target, step, part)
 
 
 def _write(watched: Steps | None, steps: Steps, target: object, *parts: object) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,20 @@ class MutableForm:
     def fill(self, steps: Steps, made: Any, *parts: object) -> None:
         raise NotImplementedError
 
+    def filler(self, steps: Steps) -> Callable[..., None]:
+        """`fill` for these steps. A form overrides it where that can be done more quickly."""
+        return functools.partial(self.fill, steps)
+
 
 class FixedForm:
     """An object that is made from its finished parts."""
 
     def make(self, steps: Steps, *parts: Any) -> object:
         raise NotImplementedError
+
+    def maker(self, steps: Steps) -> Callable[..., object]:
+        """The same for `make`."""
+        return functools.partial(self.make, steps)
 
 
 Form = MutableForm | FixedForm
@@ -55,14 +63,24 @@ class Instance(MutableForm):
     cls: type
 
     def blank(self) -> object:
-        if self.cls is types.CellType:
-            return types.CellType()
+        if self.cls in (dict, list, types.CellType):
+            return self.cls()
         made = known_layout(self.cls).base.__new__(self.cls)
         rules.for_class(self.cls).adopt(made)
         return made
 
     def fill(self, steps: Steps, made: object, *parts: object) -> None:
         objects.overwrite(made, dict(zip(steps, parts)))
+
+    def filler(self, steps: Steps) -> Callable[..., None]:
+        keys = [step.key for step in steps]
+        if self.cls is list:
+            return lambda made, *parts: made.extend(parts)
+        if self.cls is dict:
+            return lambda made, *parts: made.update(zip(keys, parts))
+        if self.cls is not types.CellType and steps and all(step.how == ATTR for step in steps):
+            return lambda made, *parts: objects.instance_dict(made).update(zip(keys, parts))
+        return super().filler(steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +120,11 @@ class FrozenInstance(FixedForm):
             if step.how == ATTR:
                 objects.write(made, step, part)
         return made
+
+    def maker(self, steps: Steps) -> Callable[..., object]:
+        if issubclass(self.cls, tuple) and all(step.how == ITEM for step in steps):
+            return lambda *parts: tuple.__new__(self.cls, parts)
+        return super().maker(steps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxstable.capture import objects, rules, values
+from jaxstable.capture import members, objects, rules, values
 from jaxstable.capture.objects import Contents
 from jaxstable.capture.snapshot import Kind, Node, Snapshot, suffix
-from jaxstable.capture.sources import ALL_ITEMS, DICT, ITEM, Step
+from jaxstable.capture.sources import ALL_ITEMS, DICT, ITEM, MEMBER, Step
 from jaxstable.capture.values import MISSING
 
 
@@ -43,6 +43,8 @@ class Change(NamedTuple):
 
     def is_read_back_at(self, step: Step) -> bool:
         node = self.record.node
+        if node.kind is Kind.KNOWN and step.key in members.DESCRIPTIVE:  # as a library may swap in and out
+            return Step(MEMBER, step.key) in node.children
         if node.whole or node.kind is Kind.NUMPY:
             return True
         return step in node.children or (ALL_ITEMS in node.written and bool(node.children))

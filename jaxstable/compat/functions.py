@@ -21,20 +21,13 @@ FIRST_ORDER_MODULES = ("jax._src.numpy.", "jax._src.lax.", "jax._src.nn.", "jax.
 HIGHER_ORDER_WORDS = ("ufunc_api", "vectorize", "control_flow", "optimize", "sparse", "piecewise", "<locals>")
 
 # While one of these runs, no operand is handed back as it is: a jitted call, an operator, indexing, and a few more.
-_MAKE_NEW_ARRAYS = frozenset(
-    {
-        "cache_miss",
-        "deferring_binary_op",
-        "rewriting_take",
-        "_scatter_update",
-        "fold_in",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "where",
-    }
-)
-# These ask whether an operand is concrete only to check or skip something.
-_ASK_WITHOUT_SPECIALISING = frozenset({"_convert_element_type"})
+_MAKE_NEW_ARRAYS = frozenset({
+    "cache_miss", "op", "rewriting_take", "_scatter_update", "fold_in", "dynamic_slice", "dynamic_update_slice", "where",
+})  # fmt: skip
+_UFUNCS = "jax._src.numpy.ufunc_api"
+_ACCESSORS = ("<lambda>", "__jax_array__", "_is_traced_array")  # of a tracer, which JAX's C++ calls
+# These ask whether an operand is concrete only to skip a copy.
+_ASK_WITHOUT_SPECIALISING = ("_convert_element_type", "array")
 
 
 def takes_arrays(function: object) -> bool:
@@ -52,6 +45,9 @@ def always_stages(function: object) -> bool:
 
 def makes_new_array(frames: Sequence[FrameType]) -> bool:
     """Whether the call of JAX that has these frames, innermost first, cannot return one of its operands."""
+    entry = frames[-1]
+    if entry.f_code.co_name in _ACCESSORS or entry.f_globals["__name__"] == _UFUNCS:
+        return True
     return any(frame.f_code.co_name in _MAKE_NEW_ARRAYS for frame in frames)
 
 

@@ -116,7 +116,8 @@ class _NodeChecks:
 
     def _input(self, node: Node) -> Check:
         source, value = node.source, node.value
-        aval, is_argument = jax.typeof(value), node.kind is Kind.INPUT
+        is_argument = node.kind is Kind.INPUT
+        aval = jax.typeof(0 if type(value) is int else value)  # one that is only computed with may be of any size
         if node.kind in (Kind.SCALAR, Kind.CONSTANT):
             return plan.ScalarOfType(source, aval, type(value), node in self._required.like_arrays)
         if type(value) is np.ndarray:

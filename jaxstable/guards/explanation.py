@@ -68,7 +68,7 @@ def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
 
     def changes_since(old: Facts) -> list[tuple[Fact, Fact]]:
         pairs = (_comparable(old[key], fact) for key, fact in facts.items() if key in old)
-        return [(before, after) for before, after in pairs if before.expected != after.expected]
+        return [(before, after) for before, after in pairs if _differ(before.expected, after.expected)]
 
     changes = changes_since(min(earlier, key=lambda old: len(changes_since(old)) + len(facts.keys() ^ old.keys())))
     if not changes:
@@ -78,6 +78,12 @@ def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
         listed += f", and {len(changes) - _MAX_LISTED} more"
     topics = list(dict.fromkeys(_topic(old.expected, new.expected) for old, new in changes))
     return f"{listed}.\n" + " ".join(topic.value for topic in topics[:_MAX_REMEDIES])
+
+
+def _differ(old: Expectation | ExpectedType, new: Expectation | ExpectedType) -> bool:
+    if isinstance(old, Expectation) and isinstance(new, Expectation) and old.topic is new.topic is Topic.CODE:
+        return old.detail != new.detail  # the text has a line number, which may have moved
+    return old != new
 
 
 def _comparable(old: Fact, new: Fact) -> tuple[Fact, Fact]:

@@ -113,7 +113,9 @@ def _expected_by(
             return Expectation(Topic.CODE, _name_of(check.expected.get()), id(check.expected.get()))
         case plan.SameCode():
             code = check.expected
-            return Expectation(Topic.CODE, code.co_qualname, values.without_lines(code))
+            return Expectation(
+                Topic.CODE, f"{code.co_qualname} (line {code.co_firstlineno})", values.without_lines(code)
+            )
         case plan.HasMembers():
             cls = guard_plan.known[check.source].get()
             return Expectation(Topic.CODE, _name_of(cls), (id(cls), check.count))

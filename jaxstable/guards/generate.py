@@ -15,10 +15,11 @@ from jaxstable.compat import config, traces
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.guards import code, comparisons
 from jaxstable.guards.miss import Miss
-from jaxstable.guards.plan import CopyOf, Operand, Plan, Stored
+from jaxstable.guards.plan import AttributeWrites, CopyOf, Operand, Plan, Stored
 from jaxstable.guards.writer import Assignment, BodyWriter
 
 _MAX_DIRECT_LINES = 200  # beyond this, the saving is lost in the cost of the checks
+_INDENT = " " * 12  # of the statements in the direct form
 
 _GUARD = """\
 def guard(fun, args, kwargs, then):
@@ -42,7 +43,7 @@ def direct(fun, /, *args, **kwargs):
             failure = error
         else:
             row.served += 1
-            return result
+{finish}
         return on_error(failure, row, fun, args, kwargs)
     return on_miss(fun, args, kwargs)
 """
@@ -83,6 +84,7 @@ class DirectForm:
     text: str
     namespace: Mapping[str, object]
     users_names: Mapping[str, str]
+    makes_writes: bool  # itself, and so calls the bare program in place of the entry's `execute`
 
     def compile(self, program: Callable, row: object, on_error: Callable, on_miss: Callable) -> Callable:
         names = {"program": program, "row": row, "on_error": on_error, "on_miss": on_miss}
@@ -98,7 +100,12 @@ class Guard:
     direct: DirectForm | None
 
 
-def generate(plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | None = None) -> Guard:
+def generate(
+    plan: Plan,
+    operands: Sequence[Operand],
+    given: Sequence[Source] | None = None,
+    writes: AttributeWrites | None = None,
+) -> Guard:
     """With `given`, the operands start with `fun, args, kwargs` and a tuple of the objects at those sources."""
     passed = [each.source if isinstance(each, CopyOf) else each for each in operands if not isinstance(each, Stored)]
     checked = [source for check in plan.checks for source in code.sources_read_by(check)]
@@ -106,15 +113,38 @@ def generate(plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | 
     for check in plan.checks:
         code.write_check(out, check)
     arguments = [_operand(out, operand) for operand in operands]
+    header = []
     if given is not None:
-        arguments = ["fun, args, kwargs", f"({''.join(f'{out.variable(source)}, ' for source in given)})", *arguments]
+        header = ["fun, args, kwargs", f"({''.join(f'{out.variable(source)}, ' for source in given)})"]
+    finish = ["return result"] if writes is None else _write_statements(out, writes, header[1])
 
-    namespace, call = {**_HELPERS, **out.constants}, ", ".join(arguments)
+    namespace, call = {**_HELPERS, **out.constants}, ", ".join([*header, *arguments])
     check_function = _function(_GUARD.format(checks=_guard_body(out), operands=call), namespace, out.users_names)
-    if given is not None or len(out.lines) > _MAX_DIRECT_LINES:
+    if len(out.lines) > _MAX_DIRECT_LINES:
         return Guard(check_function, None)
-    direct_text = _DIRECT.format(checks=_direct_body(out), operands=call)
-    return Guard(check_function, DirectForm(direct_text, check_function.__globals__, out.users_names))
+    if writes is not None:
+        call = ", ".join(arguments)
+    direct_text = _DIRECT.format(
+        checks=_direct_body(out), operands=call, finish="\n".join(_INDENT + line for line in finish)
+    )
+    direct = DirectForm(direct_text, check_function.__globals__, out.users_names, makes_writes=writes is not None)
+    return Guard(check_function, direct)
+
+
+def _write_statements(out: BodyWriter, writes: AttributeWrites, given: str) -> list[str]:
+    def output(position: int | None) -> str:
+        if position is None:
+            return "None"
+        return "result" if writes.is_single else f"result[{position:d}]"
+
+    stores = [
+        f"{out.variable(each.source)}.__dict__[{out.key(each.name)}] = {output(each.output)}" for each in writes.stores
+    ]
+    # A concrete array shows more quickly than `is_top_level` that no tracer is about to be stored.
+    may_be_traced = " or ".join(f"type({output(each.output)}) is not ArrayImpl" for each in writes.stores)
+    outputs = "(result,)" if writes.is_single else "result"
+    check = f"if ({may_be_traced}) and not is_top_level(): {out.constant(writes.require_allowed)}({outputs}, {given})"
+    return [check, *stores, f"return {output(writes.result)}"]
 
 
 def _operand(out: BodyWriter, operand: Operand) -> str:
@@ -140,7 +170,7 @@ def _direct_body(out: BodyWriter) -> str:
             statements.append(line.statement)
         elif line.failed_when_direct is not None:
             statements.append(f"if {line.failed_when_direct}: break")
-    return "\n".join(f"            {statement}" for statement in statements)
+    return "\n".join(_INDENT + statement for statement in statements)
 
 
 @functools.lru_cache(128)

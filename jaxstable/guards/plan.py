@@ -340,3 +340,25 @@ class Stored:
 
 
 Operand: TypeAlias = Source | CopyOf | Stored
+
+
+# What the direct form of a guard does with the program's outputs, where that is simple
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """One output goes into the `__dict__` of the object at a source."""
+
+    source: Source
+    name: str
+    output: int
+
+
+@dataclasses.dataclass(frozen=True)
+class AttributeWrites:
+    """All the writes of a call, and which output is its result. Without one, the result is None."""
+
+    stores: Sequence[Store]
+    result: int | None
+    is_single: bool  # the program returns its only output, and no tuple
+    require_allowed: Callable[[tuple, tuple], None]  # takes the outputs and the given objects, under a transformation

@@ -136,7 +136,7 @@ class BodyWriter:
             return f"{self.constant(key[0])}({', '.join(map(self.variable, key[1:]))})"
         parent = source.parent
         if (parent, how) in self._dicts:
-            return f"{self._dicts[parent, how]}[{self._key(key)}]"
+            return f"{self._dicts[parent, how]}[{self.key(key)}]"
         function = self._known.get(parent)
         if function and type(function.holder) is types.FunctionType and (how == CLOSURE or step == GLOBALS):
             return self.constant(objects.read(function.holder, step))  # a function cannot be given others
@@ -146,11 +146,11 @@ class BodyWriter:
         if how == READ:
             return f"{self.constant(key)}({owner})"
         if how == ITEM:
-            return f"{owner}[{self._key(key)}]"
+            return f"{owner}[{self.key(key)}]"
         assert how in (ATTR, SLOT), f"{source} is read only by the check of its parent"
         return f"{owner}.{_SPELLED_OUT.get(key) or self._placeholder(key)}"
 
-    def _key(self, key: object) -> str:
+    def key(self, key: object) -> str:
         return f"'{self._placeholder(key)}'" if type(key) is str else self.constant(key)
 
     def _placeholder(self, name: str) -> str:

@@ -16,7 +16,7 @@ from jaxstable.tracing import arithmetic, driver, hoisting, leaks, places
 from jaxstable.tracing.attempt import Attempt, Recording, Replaced, TraceError
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
-from jaxstable.tracing.history import TraceHistory, is_number
+from jaxstable.tracing.history import TraceHistory, is_float, is_number
 from jaxstable.tracing.numbers import HostNumber
 from jaxstable.tracing.request import Request
 from jaxstable.tracing.search import Concrete, Narrowing, Widening
@@ -261,7 +261,9 @@ class _CallStrategy:
         rewritten = places.rewritten(recording)
         pinned = {node.source for node in rewritten if places.worth_lending(request, node)} - hints.lent
         counters = {node.source for node in rewritten if is_number(node) and places.stays_a_number(recording, node)}
-        if not unread and not pinned and counters <= history.varying:
+        # The last trace needed the user's own objects, as when it filled a table. This one has not.
+        has_settled = history.reads_back and recording.effects.read_back is None and bool(self._captured)
+        if not unread and not pinned and not has_settled and counters <= history.varying:
             return None
         hints.read |= unread
         hints.lent |= pinned
@@ -270,18 +272,14 @@ class _CallStrategy:
         return WalkAgain("the values that it replaces must be inputs")
 
     def _review_arithmetic(self, recording: Recording, computed: set[Node]) -> Correction | None:
-        history = self._history
-        floats = {node for node in computed if node in recording.captured and node.kind is Kind.CONSTANT}
-        arrays = {node for node in computed if node.kind is Kind.NUMPY}
-        narrowed = {root for each in recording.ledger.numbers if each.node in computed for root in each.roots}
         if not computed:
             return None
-        reason = f"Python computes with {_names(floats | arrays | narrowed)}"
-        history.needed.update(node.source for node in arrays | narrowed)
-        history.computes_with_floats |= bool(floats)
-        if jax.distributed.is_initialized():
-            history.needed.update(node.source for node in floats)
-        return WalkAgain(reason) if floats or narrowed else self._keep(arrays, reason)
+        roots = {number.node: number.roots for number in recording.ledger.numbers}
+        needed = {root for node in computed for root in roots.get(node, [node])}
+        self._history.needed.update(node.source for node in needed)
+        # Once one float needs a retrace, a single program with holes serves them all.
+        floats = filter(is_float, self._captured) if any(map(is_float, needed)) else ()
+        return self._keep([*needed, *floats], f"Python computes with {_names(needed)}")
 
     def _keep(self, nodes: Iterable[Node], reason: str) -> Correction:
         return ChooseValues(reason, self._concrete.union(nodes))

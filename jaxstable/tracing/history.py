@@ -28,7 +28,6 @@ class TraceHistory:
     needed: set[Source] = dataclasses.field(default_factory=set)  # Python needs the value
     varying: set[Source] = dataclasses.field(default_factory=set)  # numbers that have had two values
     first_numbers: dict[Source, object] = dataclasses.field(default_factory=dict)
-    computes_with_floats: bool = False  # in Python, so that a tracer cannot stand for them
     hints: Hints = dataclasses.field(default_factory=Hints)
     reads_back: bool = False  # the function changes state that it also reads, in a way that cannot be repeated
     # Whether a callback or derivative rule has held a captured value, at top level and under a transformation.

@@ -60,14 +60,15 @@ def candidates(request: Request, history: TraceHistory) -> Candidates:
         if node.value.ndim and values.is_numeric_numpy(node.value) and flows_into_jax(node):
             found.append(node)
     varying = [node for node in snapshot.nodes if is_number(node) and node.source in history.varying]
-    floats = list(filter(is_float, varying))
-    numbers = [node for node in varying if not is_float(node) and is_free(node)]
+    can_compute = not snapshot.reads_types and len(varying) <= _MAX_HOST_NUMBERS
+    floats = [
+        node for node in varying if is_float(node) and flows_into_jax(node) and not (can_compute and node.is_operand)
+    ]
+    numbers = [node for node in varying if can_compute and is_free(node) and node not in floats]
     # If one float needs a retrace anyway, a single program with holes serves them all.
-    if all(map(flows_into_jax, floats)) and not history.computes_with_floats:
-        found += floats
-    elif all(map(is_free, floats)):
-        numbers += floats
-    return Candidates(found, [] if snapshot.reads_types or len(numbers) > _MAX_HOST_NUMBERS else numbers)
+    if not {*floats, *numbers}.issuperset(filter(is_float, varying)):
+        return Candidates(found, [node for node in numbers if not is_float(node)])
+    return Candidates(found + floats, numbers)
 
 
 def _jax_arrays(request: Request) -> list[Node]:

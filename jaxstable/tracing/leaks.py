@@ -1,10 +1,10 @@
 """Finds tracers that a trace has left where no later call could write real arrays."""
 
-import contextlib
 import contextvars
 import functools
 import gc
 import itertools
+import queue
 import types
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple, TypeVar
@@ -134,7 +134,15 @@ class HiddenPlaces:
                 problem = f"key_by({type(node.value).__name__}) keeps jaxstable out of that object"
                 error = refusal(node.label, problem, "Return the value, or keep it in another object.")
         for node in filter(lambda node: holds_stand_in(node.value), self._others):
-            with contextlib.suppress(KeyError):
+            if node in self._object_arrays:
                 node.value[...] = self._object_arrays[node]
+            elif type(node.value) is queue.SimpleQueue:
+                _drop_stand_ins(node.value)
             error = refusal(node.label, f"a {type(node.value).__name__} cannot be written by a compiled call")
         return error
+
+
+def _drop_stand_ins(waiting: queue.SimpleQueue) -> None:
+    for item in [waiting.get() for _ in range(waiting.qsize())]:
+        if not holds_stand_in(item):
+            waiting.put(item)

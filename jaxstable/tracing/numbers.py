@@ -91,17 +91,18 @@ class HostNumber(NumberTracer):
         return object.__getattribute__(self, name)
 
     def _note_look(self, caller: FrameType) -> None:
-        frames = (frame for frame in origins.frames(caller) if not _only_relays(frame))
+        frames = (frame for frame in origins.frames(caller) if not origins.only_relays(frame))
         inside_jax = []
         for frame in frames:
             filename = frame.f_code.co_filename
             if not origins.is_jax_file(filename):
                 break
             inside_jax.append(frame)
-        if inside_jax:
-            self.may_be_array |= not functions.makes_new_array(inside_jax)
-        elif not origins.is_own_file(filename):
+        if origins.is_own_file(filename):
+            return
+        if not inside_jax:
             self.need()
+        self.may_be_array |= not functions.makes_new_array(inside_jax)
 
     def to_concrete_value(self) -> None:
         """JAX asks where an int that it knows makes another program, as for a loop bound or an exponent."""
@@ -139,12 +140,6 @@ class HostNumber(NumberTracer):
         return HostNumber(ledger, node, roots, size) if type(value) in NUMBER_TYPES else value
 
 
-def _only_relays(frame: FrameType) -> bool:
-    """Such as `abc` for `isinstance`, or `np.ndim`: it looks on behalf of its caller."""
-    package = origins.package_of(frame.f_globals.get("__name__", ""))
-    return package == "numpy" or package in sys.stdlib_module_names
-
-
 def _is_number(value: object) -> bool:
     return type(value) in (HostNumber, bool, *NUMBER_TYPES)
 
@@ -160,12 +155,8 @@ def _binary(name: str, is_reflected: bool) -> Callable:
         # With an array the operation is JAX's, as is an integer's inside JAX, which takes the number for an array.
         is_inside_jax = origins.is_jax_file(sys._getframe(1).f_code.co_filename)
         if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
-            if name == "pow" and is_reflected:
-                self.to_concrete_value()
             return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
-        if is_inside_jax:
-            self.need()
-        if not _is_number(other):
+        if is_inside_jax or not _is_number(other):
             self.need()
         return self._compute(function, other, self) if is_reflected else self._compute(function, self, other)
 

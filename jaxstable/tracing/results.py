@@ -26,6 +26,7 @@ from jaxstable.tracing.request import Request
 from jaxstable.tracing.transform import Policy, Shardings, Staged
 
 _MAX_DEPTH = 100
+_NOTHING = Const(None)
 # The objects of these nodes are never handed back as the caller's own.
 _NOT_GIVEN = (Kind.CONSTANT, Kind.SCALAR, Kind.TREE, Kind.INPUT, Kind.ALIAS, Kind.KNOWN)
 
@@ -66,7 +67,8 @@ class Describer:
             self._splitter.output(staged.selector, self._splitter.default_sharding)
 
     def add_result(self, result: object) -> None:
-        self._results.append(self._splitter.result(result, self._request.transform.out_shardings))
+        sharding = self._request.transform.out_shardings
+        self._results.append(_NOTHING if result is None else self._splitter.result(result, sharding))
 
     def finish(self, updates: Sequence[Sequence[Change]], effects: Effects) -> tuple[list[jax.Array], Results]:
         """The flat outputs of the program, and what becomes of them. `updates` has the changes of each ending."""
@@ -77,7 +79,9 @@ class Describer:
             Template(result, [*map(splitter.update, changes), *splitter.donated_values(changes)])
             for result, changes in zip(self._results, updates)
         ]
-        is_plain = self._policy is None and not templates[0].writes and templates[0].result == Leaf(0)
+        is_plain = self._policy is None and not templates[0].writes and templates[0].result in (Leaf(0), _NOTHING)
+        if is_plain and not splitter.outputs:
+            splitter.output(None, None)
         is_single = len(splitter.outputs) == 1
         outputs, out_tree = jax.tree.flatten(splitter.outputs[0] if is_single else tuple(splitter.outputs))
         return outputs, Results(

@@ -71,12 +71,14 @@ def _on_text(tracer: jax.Array, caller: FrameType) -> None:
 
 
 def _only_shows_text(caller: FrameType) -> bool:
+    """Whether the text is for people: in a log, a `print`, or a name or message that JAX and its like put together."""
     for frame in origins.frames(caller):
-        filename = frame.f_code.co_filename
-        if origins.is_jax_file(filename) or origins.is_own_file(filename):
-            return frame is caller
-        if frame.f_globals.get("__name__") == "logging" or bytecode.is_inside_output(frame.f_code, frame.f_lasti):
+        module = frame.f_globals.get("__name__", "")
+        if module == "logging":
             return True
+        if not origins.only_relays(frame) and frame.f_code.co_name not in ("__repr__", "__str__"):
+            is_trusted = origins.is_library_file(frame.f_code.co_filename) and origins.is_stateless_package(module)
+            return is_trusted or bytecode.is_inside_output(frame.f_code, frame.f_lasti)
     return False
 
 

@@ -61,9 +61,15 @@ def test_an_attribute_and_an_item_of_one_name_are_two_parts():
     assert list(summary_of("return a.x, a['x']").parameter(0).parts) == [Step(ATTR, "x"), Step(ITEM, "x")]
 
 
-@pytest.mark.parametrize("key", ["b", "b + 1", "key()", "1.0", "True", "None", "0, 1", "1:", "b:b", "::2"])
-def test_any_other_subscript_uses_the_whole_container(key):
-    assert uses_of_a(f"return a.table[{key}].size") == {"a.table": {Use.WHOLE}}
+@pytest.mark.parametrize("key", ["b", "b + 1", "key()", "1.0", "True", "None", "0, 1"])
+def test_any_other_subscript_stands_for_all_items(key):
+    assert uses_of_a(f"return a.table[{key}].size") == {"a.table[Ellipsis].size": {Use.WHOLE}}
+
+
+@pytest.mark.parametrize("test", ["a.x", "return a.x is None", "if a.x is not None: return b"])
+def test_a_test_for_none_reads_a_value_without_looking_inside(test):
+    assert uses_of_a(test) == {"a.x": {Use.TESTED}}
+    assert summary_of(test).parameter(0).part(Step(ATTR, "x")).is_read
 
 
 def test_a_computed_key_is_itself_used_whole():
@@ -197,7 +203,7 @@ def test_only_the_left_of_an_augmented_assignment_may_change_in_place():
     ],
 )
 def test_a_counter_is_written_and_not_read(statement, path):
-    assert uses_of_a(statement) == {path: {Use.WRITTEN}}
+    assert uses_of_a(statement) == {path: {Use.WRITTEN, Use.COUNTED}}
 
 
 @pytest.mark.parametrize(
@@ -260,7 +266,7 @@ def test_globals_of_nested_functions_and_class_bodies_are_listed():
     "body, modules",
     [
         ("return a", set()),
-        ("import json, os.path", {"json", "os.path"}),
+        ("import json, os.path", {"json", "os", "os.path"}),
         ("from package.module import name as other", {"package.module"}),
         ("from . import sibling", {"."}),
         ("from ..parent import name", {"..parent"}),
@@ -268,14 +274,20 @@ def test_globals_of_nested_functions_and_class_bodies_are_listed():
     ],
 )
 def test_imports_are_listed(body, modules):
-    assert summary_of(body).imports == modules
+    assert set(summary_of(body).imports) == modules
 
 
-def test_dunders_are_listed_from_names_and_strings_at_any_depth():
-    assert summary_of("return a.__scales__, a.plain, lambda: getattr(b, '__unit__')").dunders == {
-        "__scales__",
-        "__unit__",
-    }
+@pytest.mark.parametrize("body", ["from lab import config", "import lab.config as config"])
+def test_what_is_imported_is_followed(body):
+    module = summary_of(f"{body}\nreturn config.depth").imports["lab"]
+    (variable,) = module.parts[Step(ATTR, "config")].aliases
+    assert not module.reading_uses and paths(variable, "config") == {"config.depth": {Use.WHOLE}}
+
+
+def test_names_and_strings_are_listed_at_any_depth():
+    summary = summary_of("return a.__scales__, lambda: getattr(b, '__unit__'), [each for each in ('x', 'y')]")
+    assert summary.names >= {"__scales__", "__unit__", "x", "y"} and not summary.computes_names
+    assert summary_of("return getattr(a, b)").computes_names
 
 
 # Flags

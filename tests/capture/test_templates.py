@@ -501,7 +501,7 @@ def copied(old, fun, *args, **kwargs):
     """A copy of the call in which "new" stands for the array `old`."""
     snapshot = snapshot_of_call(Call(fun, args, kwargs), CALLED, "fun", (), (), 10_000)
     replaced = [node for node in snapshot.nodes if node.value is old]
-    return copy_call(snapshot, replaced, ["new" for _ in replaced], snapshot.pinned())
+    return copy_call(snapshot, replaced, ["new" for _ in replaced], snapshot.pinned())[:2]
 
 
 def test_only_what_leads_to_a_replaced_value_is_copied():

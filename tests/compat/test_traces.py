@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxstable.compat import traces
+from jaxstable.compat import tracer_hooks, traces
 
 X = jnp.arange(4.0)
 MESH = Mesh(np.array(jax.devices()), ("i",))
@@ -111,24 +111,24 @@ def branch_taken():
 
 @pytest.mark.parametrize("answer, expected", [(True, "then"), (False, "else")])
 def test_bool_hook_decides_the_truth_of_a_tracer(answer, expected):
-    with traces.BoolHook(lambda tracer: answer):
+    with tracer_hooks.BoolHook(lambda tracer: answer):
         assert branch_taken() == expected
 
 
 def test_bool_hook_gets_the_tracer_and_no_concrete_array():
     asked = []
-    with traces.BoolHook(lambda tracer: asked.append(tracer) or True):
+    with tracer_hooks.BoolHook(lambda tracer: asked.append(tracer) or True):
         assert not X[0]
         assert seen_under(jax.make_jaxpr, lambda x: bool(total := x.sum()) and len(asked) == 1 and asked[0] is total)
 
 
 def test_bool_hook_leaves_a_tracer_to_jax_when_it_answers_none():
-    with traces.BoolHook(lambda tracer: None), pytest.raises(jax.errors.TracerBoolConversionError):
+    with tracer_hooks.BoolHook(lambda tracer: None), pytest.raises(jax.errors.TracerBoolConversionError):
         branch_taken()
 
 
 def test_bool_hook_stays_until_its_last_block_ends():
-    hook = traces.BoolHook(lambda tracer: True)
+    hook = tracer_hooks.BoolHook(lambda tracer: True)
     with hook:
         with hook:
             pass

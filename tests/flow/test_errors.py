@@ -201,7 +201,7 @@ def nests(x):
     [
         (shapes, "if x", ["float32[2]", "float32[3]", "same shapes"]),
         (grows, "while x", ["`history`", "preallocated"]),
-        (logs, "if x", ["SEEN", "Return the value"]),
+        (logs, "if x", ["SEEN", "call it outside jit"]),
         (recurses, "return", ["as a loop"]),
         (nests, "if carry", ["Decorate `body`"]),
     ],

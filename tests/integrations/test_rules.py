@@ -239,7 +239,7 @@ def within(make_context):
 )
 def test_flaxs_thread_state_and_its_signs_show_each_setting(run):
     state = library_rule(integrations.flax.Flax).thread_state()
-    signs = state.signs()
+    signs = state.signs(["flax.nnx"])
 
     def look(_):
         return state.read() is None, signs_hold(signs)

@@ -1,0 +1,135 @@
+"""A Python number that keeps changing is computed with on the host, and needs no retrace."""
+
+import functools
+import math
+import numbers
+import types
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from checks import assert_close, assert_settles
+
+import jaxstable as js
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxstable.RecompileWarning")
+X = jnp.arange(1.0, 4.0)
+
+
+def at(step, function):
+    """A new closure, in which `function` gets the number from an object."""
+    state = types.SimpleNamespace(step=step)
+
+    def body(x):
+        return function(x, state.step)
+
+    return body
+
+
+ARITHMETIC = {
+    "decay": lambda x, n: x * (1 - n / 100),
+    "power": lambda x, n: x / (1 - 0.999 ** (n + 1)),
+    "beyond 32 bits": lambda x, n: x * (((1 + n * 1e-10) - 1) * 1e10 + (n * 10**12 + 1) % 7),
+    "into jax.numpy": lambda x, n: x * jnp.exp(-n / 10) + jnp.where(x > 1, n, -n),
+    "number first": lambda x, n: (n / 3) * x + n % 3 - abs(-n) + round(n / 7),
+    "warm-up": lambda x, n: x * min(1.0, n / 1000),
+    "comparison": lambda x, n: x * n if 0 <= n < 1000 else -x,
+    "half precision": lambda x, n: (x.astype(jnp.bfloat16) * (n / 8)).astype(float),
+    "in a scan": lambda x, n: jax.lax.scan(lambda c, y: (c * (n / 10) + y, None), 0.0, x)[0],
+    "under grad": lambda x, n: jax.grad(lambda y: (y**2 * (n / 10)).sum())(x),
+    "learning rate": lambda x, n: optax.sgd(0.1 * 0.9**n).update(x, optax.sgd(1).init(x))[0],
+    "returned": lambda x, n: (x, n / 2),
+}
+
+
+@pytest.mark.parametrize("kind", [int, float, np.float64])
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_needs_no_retrace(name, kind):
+    function = ARITHMETIC[name]
+    fast, reference = (lambda n: js.stable_jit(at(n, function))(X)), (lambda n: jax.jit(at(n, function))(X))
+    js.stable_jit(at(0, function)).clear_cache()
+    assert_settles(fast, reference, map(kind, range(1, 8)), warm_up=2, untraced="body")
+
+
+def test_arithmetic_beside_a_traced_branch():
+    def clipped(x, n):
+        if x.sum() > n / 2:
+            return x * (1 - n / 100)
+        return x + n
+
+    steps = [0, 1, 20, 3, 30]
+    fast = lambda n: js.cond_dispatch(at(n, clipped))(X)
+    assert_settles(fast, lambda n: clipped(X, n), steps, warm_up=2, untraced="clipped")
+
+
+def test_a_comparison_gives_one_entry_for_each_answer():
+    function = lambda x, n: x * n if n % 3 else -x
+    fast = lambda n: js.stable_jit(at(n, function))(X)
+    assert_settles(fast, lambda n: function(X, n), range(12), warm_up=4, untraced="body")
+
+
+def swallowing(x, n):
+    try:
+        return x * math.sqrt(n + 1)
+    except Exception:
+        return x
+
+
+NEEDS_THE_NUMBER = {
+    "math": lambda x, n: x * math.log(n + 2),
+    "numpy": lambda x, n: x * np.float32(np.cos(n / 2)) + np.ones(3) * (n + 1),
+    "shape": lambda x, n: jnp.ones(n + 1).sum() * x,
+    "index": lambda x, n: x * [3, 1, 4, 1, 5, 9, 2][n + 1],
+    "key": lambda x, n: x * {2: 5}.get(n + 1, 1),
+    "text": lambda x, n: x * len(f"{10**n}") + len(str(n / 4)),
+    "isinstance": lambda x, n: x * isinstance(n / 2, float) + isinstance(n + 1, numbers.Integral),
+    "no array": lambda x, n: x * isinstance(n / 2, jax.Array) + eqx.is_array(n / 2) + hasattr(n / 2, "shape"),
+    "type": lambda x, n: x * (type(n / 2) is float),
+    "method": lambda x, n: x * (n + 1).bit_length(),
+    "try": swallowing,
+    "exponent": lambda x, n: jax.grad(lambda y: (y ** (n + 2)).sum())(-x),
+    "loop bound": lambda x, n: jax.grad(lambda y: jax.lax.fori_loop(0, n + 1, lambda _, c: c * 2, y).sum())(x),
+    "rounded by JAX": lambda x, n: x * (jnp.asarray(1 + n * 1e-9) - 1) * 1e9,
+    "converted by JAX": lambda x, n: x * jnp.asarray(1 - (n + 1) * 1e-9, int),
+    "too large": lambda x, n: x * jax.random.uniform(jax.random.key(n * 2**30)),
+    "cached": lambda x, n: x * functools.cache(lambda k: k)(n + 1),
+    "inner wrapper": lambda x, n: js.stable_jit(lambda y: y * ((1 + n * 1e-9) - 1) * 1e9)(x),
+    "callback": lambda x, n: jax.pure_callback(lambda y: np.asarray(y) * (n + 1), x, x),
+    "long loop": lambda x, n: x * sum(1 for k in range(500) if k < n),
+}
+
+
+@pytest.mark.parametrize("name", NEEDS_THE_NUMBER)
+def test_any_other_use_gets_the_real_number(name):
+    function = NEEDS_THE_NUMBER[name]
+    js.stable_jit(at(0, function)).clear_cache()
+    for n in range(5):
+        assert_close(js.stable_jit(at(n, function))(X), jax.jit(at(n, function))(X))
+
+
+def test_an_error_in_the_arithmetic_is_raised_even_if_nothing_uses_it():
+    function = lambda x, n: (1 / n, x)[1]
+    for n in (3, 2, 1):
+        js.stable_jit(at(n, function))(X)
+    with pytest.raises(ZeroDivisionError):
+        js.stable_jit(at(0, function))(X)
+
+
+def test_a_result_of_another_type_is_noticed():
+    function = lambda x, n: jnp.arange(3) * 2**n
+    for n in (3, 2, 1, -1):
+        assert_close(js.stable_jit(at(n, function))(X), function(X, n))
+
+
+def test_explain_names_the_values_and_the_comparison():
+    function = lambda x, n: x * n if n < 5 else x
+    js.stable_jit(at(0, function)).clear_cache()
+    texts = []
+    for n in (0, 1, 7):
+        fast = js.stable_jit(at(n, function))
+        fast(X)
+        texts.append(fast.explain())
+    assert "state.step: 0 -> 1." in texts[1] and "(state.step < 5): True -> False." in texts[2]

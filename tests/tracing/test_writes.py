@@ -1,0 +1,599 @@
+"""What a function stores lands on the user's objects after every call, as it does in eager Python."""
+
+import collections
+import contextvars
+import copy
+import queue
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from checks import assert_close, python_calls, random_vectors, xla_compiles
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+import jaxstable as js
+
+X = jnp.arange(3.0)
+HEADER = """\
+import collections, dataclasses, functools, threading, types
+import jax, jax.numpy as jnp, numpy as np, optax
+ONES = jnp.ones(3)
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Runs a program in a new namespace. It lies in a file, so that control flow can be rewritten."""
+
+    def run(source, wrap):
+        path = tmp_path / "program.py"
+        path.write_text(HEADER + textwrap.dedent(source))
+        namespace = {"__name__": "program", "wrap": wrap}
+        exec(compile(path.read_text(), str(path), "exec"), namespace)
+        return namespace
+
+    return run
+
+
+def assert_like_eager(load, source, wrap, inputs, warm_up):
+    """The program defines `call`, which runs a wrapped `step`, and `state`, which gives all that it has written."""
+    ours, eager = load(source, wrap), load(source, lambda function: function)
+    for position, x in enumerate(inputs):
+        with xla_compiles() as compiled, python_calls("step") as traced:
+            result = ours["call"](x)
+        assert_close(result, eager["call"](x))
+        assert_close(ours["state"](), eager["state"]())
+        if position >= warm_up:
+            assert (compiled, traced) == ([], []), f"call {position}"
+
+
+WRITES = {
+    "attribute": """
+        class Agent:
+            def __init__(self):
+                self.w, self.key = ONES, jax.random.key(0)
+            @wrap
+            def step(self, x):
+                self.key, draw = jax.random.split(self.key)
+                self.w = self.w * x + jax.random.normal(draw)
+                self.last = x * 2
+                return self.w.sum()
+        agent = Agent()
+        call, state = (lambda x: agent.step(x)), (lambda: vars(agent))
+    """,
+    "optimizer": """
+        class Trainer:
+            def __init__(self):
+                self.params, self.tx, self.history = {"w": ONES, "b": ONES}, optax.adam(0.1), []
+                self.opt_state = self.tx.init(self.params)
+            def loss(self, params, x):
+                return ((params["w"] * x + params["b"]) ** 2).sum()
+            def step(self, x):
+                loss, grads = jax.value_and_grad(self.loss)(self.params, x)
+                updates, self.opt_state = self.tx.update(grads, self.opt_state)
+                self.params = optax.apply_updates(self.params, updates)
+                self.history.append({"loss": loss, "tag": "train"})
+        trainer = Trainer()
+        call, state = wrap(trainer.step), (lambda: (trainer.params, trainer.opt_state, trainer.history))
+    """,
+    "object that is passed": """
+        cache = types.SimpleNamespace(rows=jnp.zeros((8, 3)), filled=jnp.int32(0), log=[])
+        @wrap
+        def step(cache, x):
+            cache.rows = cache.rows.at[cache.filled].set(x)
+            cache.filled += 1
+            cache.log.append(x.sum())
+        call, state = (lambda x: step(cache, x)), (lambda: vars(cache))
+    """,
+    "array that is only counted up": """
+        counter = types.SimpleNamespace(n=jnp.int32(0))
+        def step(x):
+            counter.n += 1
+        call, state = wrap(step), (lambda: counter.n)
+    """,
+    "count that starts in a defaultdict": """
+        counts = collections.defaultdict(lambda: jnp.zeros(()))
+        def step(x):
+            counts["calls"] += 1
+        call, state = wrap(step), (lambda: dict(counts))
+    """,
+    "slot": """
+        @dataclasses.dataclass(slots=True)
+        class Mean:
+            value: object
+            def step(self, x):
+                self.value = (self.value + x) / 2
+        mean = Mean(ONES)
+        call, state = wrap(mean.step), (lambda: mean.value)
+    """,
+    "property with a setter": """
+        class Clipped:
+            _w = ONES
+            w = property(lambda self: self._w, lambda self, w: setattr(self, "_w", jnp.clip(w, -1, 1)))
+            def step(self, x):
+                self.w += x
+        clipped = Clipped()
+        call, state = wrap(clipped.step), (lambda: clipped.w)
+    """,
+    "cell": """
+        def make():
+            total = 0.0
+            def step(x):
+                nonlocal total
+                total = total + x
+            return wrap(step), lambda: total
+        call, state = make()
+    """,
+    "global": """
+        params = {"w": ONES}
+        def step(x):
+            global params
+            params = {"w": params["w"] - x}
+        call, state = wrap(step), (lambda: params)
+    """,
+    "global that a helper sets": """
+        total = ONES
+        def remember(value):
+            global total
+            total = value
+        def step(x):
+            remember(total + x)
+            return total * 2
+        call, state = wrap(step), (lambda: total)
+    """,
+    "global of a method": """
+        key = jax.random.key(0)
+        class Noise:
+            def draw(self):
+                global key
+                key, draw = jax.random.split(key)
+                return jax.random.normal(draw)
+        noise = Noise()
+        def step(x):
+            return x + noise.draw() - noise.draw()
+        call, state = wrap(step), (lambda: key)
+    """,
+    "item of a method's global": """
+        stats = {"sum": ONES}
+        class Meter:
+            def add(self, x):
+                stats["sum"] = stats["sum"] + x
+        def step(x):
+            Meter().add(x)
+        call, state = wrap(step), (lambda: stats)
+    """,
+    "attribute of a module": """
+        shared = types.ModuleType("shared")
+        exec("w = 0.0; double = lambda: 2 * w", vars(shared))
+        def step(x):
+            shared.w = shared.w + x
+            return shared.double()
+        call, state = wrap(step), (lambda: shared.w)
+    """,
+    "class attribute": """
+        class Total:
+            value = ONES
+            def step(self, x):
+                Total.value = Total.value + x
+                return self.value
+        call, state = wrap(Total().step), (lambda: Total.value)
+    """,
+    "class attribute through type": """
+        class Total:
+            value = ONES
+            def step(self, x):
+                type(self).value = self.value + x
+        call, state = wrap(Total().step), (lambda: Total.value)
+    """,
+    "function attribute": """
+        def holder(): ...
+        holder.w = ONES
+        def step(x):
+            holder.w = holder.w * x
+        call, state = wrap(step), (lambda: holder.w)
+    """,
+    "thread local": """
+        local = threading.local()
+        local.w = ONES
+        def step(x):
+            local.w = local.w + x
+        call, state = wrap(step), (lambda: local.w)
+    """,
+    "items in a loop": """
+        layers = [{"w": ONES, "name": "a"}, {"w": 2 * ONES, "name": "b"}]
+        def step(x):
+            for layer in layers:
+                layer["w"] = layer["w"] * x
+            layers[0], layers[1] = layers[1], layers[0]
+        call, state = wrap(step), (lambda: layers)
+    """,
+    "update and setattr": """
+        table, box = {"b": ONES, "a": ONES}, types.SimpleNamespace(a=ONES, b=ONES)
+        def step(x):
+            table.update(a=table["b"] + x, b=table["a"])
+            for name in "ab":
+                setattr(box, name, getattr(box, name) - x)
+        call, state = wrap(step), (lambda: (table, list(table), vars(box)))
+    """,
+    "lists under computed keys": """
+        metrics = collections.defaultdict(list)
+        def step(x):
+            for name, value in {"sum": x.sum(), "max": x.max()}.items():
+                metrics[name].append(value)
+            metrics["min"].append(x.min())
+        call, state = wrap(step), (lambda: dict(metrics))
+    """,
+    "deque that is full": """
+        recent = collections.deque(maxlen=3)
+        def step(x):
+            recent.append(x)
+            recent.append(-x)
+        call, state = wrap(step), (lambda: list(recent))
+    """,
+    "window that is read": """
+        window = collections.deque([ONES] * 2, maxlen=2)
+        def step(x):
+            window.append(x)
+            return sum(window)
+        call, state = wrap(step), (lambda: list(window))
+    """,
+    "wrapped method inside another": """
+        class Agent:
+            def __init__(self):
+                self.w, self.log = ONES, []
+            @wrap
+            def learn(self, x):
+                self.w = self.w + x
+            @wrap
+            def step(self, x):
+                self.learn(x)
+                self.learn(self.w)
+                self.log.append(self.w)
+        agent = Agent()
+        call, state = (lambda x: agent.step(x)), (lambda: vars(agent))
+    """,
+    "target network": """
+        nets = types.SimpleNamespace(online={"w": ONES}, target=None)
+        def step(x):
+            nets.target = nets.online
+            nets.online = {"w": nets.online["w"] + x}
+        call, state = wrap(step), (lambda: vars(nets))
+    """,
+    "reset to the array that is there": """
+        class Cell:
+            START = ONES
+            def step(self, x):
+                self.h = self.START
+        cell = Cell()
+        cell.h, reset = Cell.START, wrap(cell.step)
+        def call(x):
+            reset(x)
+            h, cell.h = cell.h, x
+            return h
+        state = lambda: cell.h
+    """,
+    "flag that is flipped": """
+        turn = types.SimpleNamespace(is_first=True)
+        def step(x):
+            turn.is_first = not turn.is_first
+            return x if turn.is_first else -x
+        call, state = wrap(step), (lambda: turn.is_first)
+    """,
+    "counter that is read": """
+        class Ring:
+            def __init__(self):
+                self.rows, self.position, self.count, self.key = jnp.zeros((16, 3)), 0, 0, jax.random.key(0)
+            def step(self, x):
+                noise = jax.random.normal(jax.random.fold_in(self.key, self.count))
+                self.rows = self.rows.at[self.position].set(x + noise)
+                self.position = (self.position + 1) % 16
+                self.count += 1
+                return self.rows.sum() / self.count
+        ring = Ring()
+        call, state = wrap(ring.step), (lambda: (vars(ring), type(ring.count).__name__))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_write_lands_after_every_call(load, wrap, name):
+    assert_like_eager(load, WRITES[name], wrap, random_vectors(6), warm_up=2)
+
+
+ON_SOME_PATHS = {
+    "best so far": """
+        best = types.SimpleNamespace(score=jnp.float32(-9), x=ONES)
+        def step(x):
+            if x.sum() > best.score:
+                best.score, best.x = x.sum(), x
+        call, state = wrap(step), (lambda: vars(best))
+    """,
+    "place that starts empty": """
+        best = types.SimpleNamespace(x=None)
+        def step(x):
+            if x[0] > 0:
+                best.x = x
+        call, state = wrap(step), (lambda: best.x)
+    """,
+    "append": """
+        kept = []
+        def step(x):
+            if x[0] > 0:
+                kept.append(x)
+            return x + 1
+        call, state = wrap(step), (lambda: kept)
+    """,
+    "append of a constant": """
+        events = []
+        def step(x):
+            if x[0] > 0:
+                events.append("positive")
+        call, state = wrap(step), (lambda: events)
+    """,
+    "count": """
+        seen = types.SimpleNamespace(n=0)
+        def step(x):
+            if x[0] > 0:
+                seen.n += 1
+        call, state = wrap(step), (lambda: seen.n)
+    """,
+    "text that is there already": """
+        job = types.SimpleNamespace(status="done")
+        @wrap
+        def step(x):
+            if x[0] > 0:
+                job.status = "done"
+        def call(x):
+            step(x)
+            status, job.status = job.status, "waiting"
+            return status
+        state = lambda: job.status
+    """,
+    "in a loop": """
+        solver = types.SimpleNamespace(last=jnp.float32(0))
+        def step(x):
+            y = x[0] * 4
+            while y > 1:
+                y = y / 2
+                solver.last = y
+        call, state = wrap(step), (lambda: solver.last)
+    """,
+    "before an exception": """
+        log = types.SimpleNamespace(before=ONES, after=ONES)
+        @wrap
+        def checked(x):
+            log.before = x * 2
+            if x[0] > 0:
+                raise ValueError("positive")
+            log.after = x * 3
+        def call(x):
+            try:
+                return checked(x)
+            except ValueError as error:
+                return str(error)
+        state = lambda: vars(log)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", ON_SOME_PATHS)
+def test_write_depends_on_the_path(load, name):
+    inputs = [jnp.array([first, 1.0, size]) for size, first in enumerate([-1.0, 2, -3, 1, -1, -2, 3, 1, -1])]
+    assert_like_eager(load, ON_SOME_PATHS[name], js.cond_dispatch, inputs, warm_up=5)
+
+
+class Counter:
+    def __init__(self):
+        self.total, self.log = jnp.zeros(3), []
+
+    def add(self, x):
+        self.total = self.total + x
+        return self.total.sum()
+
+
+def test_each_caller_gets_its_own_writes(wrap):
+    first, second = Counter(), Counter()
+    wrap(first.add)(X)
+    with xla_compiles() as compiled:
+        for counter in (second, first, first):
+            js.stable_jit(counter.add)(X), js.cond_dispatch(counter.add)(X)
+    assert_close([first.total, second.total, compiled], [5 * X, 2 * X, []])
+
+
+def test_objects_that_have_become_one_are_noticed(wrap):
+    def add_both(a, b):
+        a.total = a.total + 1
+        b.total = b.total + 1
+
+    fast, counter = wrap(add_both), Counter()
+    fast(Counter(), Counter())
+    fast(counter, counter)
+    assert_close(counter.total, jnp.full(3, 2.0))
+
+
+def test_what_is_only_passed_through_keeps_its_identity_and_type(wrap):
+    counter = Counter()
+
+    @wrap
+    def note(x, rate):
+        counter.log.append((x, rate))
+
+    note(X, 0.1), note(X, 0.2)
+    assert [(x is X, rate) for x, rate in counter.log] == [(True, 0.1), (True, 0.2)]
+
+
+def test_a_value_from_inside_grad_is_stored_as_an_array(wrap):
+    counter = Counter()
+    fast = wrap(lambda x: jax.grad(counter.add)(x))
+    assert_close([fast(X), fast(X), counter.total], [jnp.ones(3), jnp.ones(3), 2 * X])
+
+
+def test_stable_jit_writes_to_a_copy_of_a_list_argument():
+    items = [X]
+    assert len(js.stable_jit(lambda items: (items.append(items[0] * 2), items)[1])(items)) == 2
+    assert len(items) == 1
+
+
+def test_a_trace_counter_beside_a_write_still_counts_traces(wrap):
+    counter = Counter()
+    counter.traces = 0
+
+    @wrap
+    def add(x):
+        counter.traces += 1
+        counter.total = counter.total + x
+
+    for _ in range(4):
+        add(X)
+    assert_close([counter.total, counter.traces], [4 * X, 1])
+
+
+def test_a_list_that_is_too_long_to_guard_still_gets_real_arrays(monkeypatch):
+    monkeypatch.setenv("JAXSTABLE_MAX_WALK", "20")
+    history = [0.0] * 30
+    fast = js.stable_jit(lambda x: (history.append(x.sum() + len(history)), None)[1])
+    fast(X), fast(X)
+    assert_close(history[30:], [33.0, 34.0])
+
+
+def test_writes_past_the_budget_of_the_walk_land(monkeypatch):
+    monkeypatch.setenv("JAXSTABLE_MAX_WALK", "20")
+    counters = [[Counter() for _ in range(8)] for _ in range(4)]
+    fast = js.stable_jit(lambda x: [counter.add(x) for row in counters for counter in row])
+    for _ in range(4):
+        fast(X)
+    assert_close(counters[-1][-1].total, 4 * X)
+
+
+@pytest.mark.parametrize("method", ["lower", "eval_shape", "precompile"])
+def test_stages_write_nothing(method):
+    counter = Counter()
+    getattr(js.stable_jit(counter.add), method)(X)
+    assert_close(counter.total, jnp.zeros(3))
+
+
+# No tracer stays behind
+
+
+@pytest.mark.parametrize("error", [KeyError, TypeError, KeyboardInterrupt])
+def test_a_call_that_raises_leaves_the_objects_as_they_were(wrap, error):
+    class Shared:
+        value = X
+
+    counter, table = Counter(), {"w": X}
+    total = counter.total
+
+    def fail(x):
+        counter.add(x)
+        counter.log.append(x + 1)
+        table["new"] = Shared.value = Shared.value + x
+        raise error
+
+    with pytest.raises(error):
+        wrap(fail)(X)
+    assert counter.total is total and Shared.value is X and (counter.log, list(table)) == ([], ["w"])
+
+
+CANNOT_BE_STORED = {
+    "scan": (lambda log, x: jax.lax.scan(lambda c, y: (log.append(y), None), None, x), "only inside a scan"),
+    "vmap": (lambda log, x: jax.vmap(log.append)(x), "only inside a scan"),
+    "generator": (lambda log, x: log.append(y for y in [x + 1]), "inside a generator"),
+}
+
+
+@pytest.mark.parametrize("name", CANNOT_BE_STORED)
+def test_what_cannot_be_written_back_is_refused(name):
+    store, words = CANNOT_BE_STORED[name]
+    log = []
+    with pytest.raises(js.ControlFlowError, match=f"test_writes.py:\\d+: .* `log`.*{words}"):
+        js.stable_jit(lambda x: store(log, x))(X)
+    assert log == []
+
+
+def test_the_body_of_stable_scan_cannot_store():
+    log = []
+    with pytest.raises(js.ControlFlowError, match="`log`"):
+        js.stable_scan(lambda total, y: (total + y, log.append(y)), 0.0, X)
+    assert log == []
+
+
+def test_places_that_a_call_cannot_write_are_refused(wrap):
+    variable, table, waiting = contextvars.ContextVar("variable"), np.array([None]), queue.SimpleQueue()
+
+    def fill_table(x):
+        table[0] = [x + 1]
+
+    for function in (lambda x: (variable.set(x + 1), None)[1], fill_table, lambda x: waiting.put(x + 1)):
+        with pytest.raises(js.ControlFlowError, match="cannot be written by a compiled call"):
+            wrap(function)(X)
+    assert (variable.get(None), table[0]) == (None, None) and waiting.empty()
+
+
+@pytest.mark.parametrize("outer", [jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])])
+def test_a_write_under_another_transformation_is_refused(wrap, outer):
+    counter = Counter()
+    fast = wrap(counter.add)
+    for _ in range(3):  # so that the quickest route is tried too
+        fast(X)
+    with pytest.raises(js.ControlFlowError, match="`self`.*stable_jit around the outermost"):
+        outer(lambda x: fast(x))(X)
+    assert_close(counter.total, 3 * X)
+
+
+def test_an_object_that_was_made_under_jit_can_be_written_there(wrap):
+    def twice(x):
+        counter = Counter()
+        wrap(counter.add)(x), wrap(counter.add)(x)
+        return counter.total
+
+    assert_close(jax.jit(twice)(X), 2 * X)
+
+
+def test_stable_jit_around_grad_writes_for_the_wrappers_inside():
+    counter = Counter()
+    fast = js.stable_jit(lambda x: jax.grad(js.stable_jit(counter.add))(x))
+    assert_close([fast(X), fast(X), counter.total], [jnp.ones(3), jnp.ones(3), 2 * X])
+
+
+def test_a_write_that_has_no_derivative_works_under_grad(wrap):
+    state = {"key": jax.random.key(0)}
+
+    def noisy(x):
+        state["key"], draw = jax.random.split(state["key"])
+        return (x * jax.random.normal(draw, x.shape)).sum()
+
+    fast = jax.grad(wrap(noisy))
+    found = [fast(X), fast(X), state["key"]]
+    state["key"] = jax.random.key(0)
+    assert_close(found, [jax.grad(noisy)(X), jax.grad(noisy)(X), state["key"]])
+
+
+def test_shard_map_stores_only_what_all_devices_share():
+    counter, x = Counter(), jnp.arange(4.0)
+    specs = dict(mesh=Mesh(np.array(jax.devices()), "d"), in_specs=P("d"), out_specs=P())
+    shared = js.stable_shard_map(lambda x: counter.add(jax.lax.psum(x, "d")), **specs)
+    shared(x), shared(x)
+    with pytest.raises(js.ControlFlowError, match="each device has its own"):
+        js.stable_shard_map(lambda x: jax.lax.psum(counter.add(x), "d"), **specs)(x)
+    assert_close(counter.total, jnp.full(3, 12.0))
+
+
+def test_a_module_that_is_copied_trains_by_itself():
+    class Trainer:
+        def __init__(self):
+            self.w, self.history = X, collections.deque(maxlen=2)
+
+        @js.stable_jit
+        def step(self):
+            self.w = optax.incremental_update(jnp.zeros(3), self.w, 0.5)
+            self.history.append(self.w)
+
+    first = Trainer()
+    first.step()
+    second = copy.deepcopy(first)
+    second.step(), second.step()
+    assert_close([first.w, list(second.history)], [X / 2, [X / 4, X / 8]])
