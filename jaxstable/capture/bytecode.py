@@ -9,21 +9,20 @@ import dis
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple, cast
 
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, ITEM, Step
-from jaxstable.capture.usage import WHOLE, DottedName, Usage, Use
+from jaxstable.capture.usage import EACH, RETURNED, SUPER, WHOLE, DottedName, Usage, Use
 
 _MUTATORS = frozenset({
     "append", "appendleft", "extend", "insert", "pop", "popleft", "popitem", "remove", "clear", "update", "setdefault",
     "add", "discard", "sort", "reverse", "fill", "setattr", "delattr", "__setattr__", "__setitem__", "put", "rotate",
     "move_to_end", "subtract", "heappush", "heappop", "shuffle", "copyto", "putmask", "fill_diagonal",
 })  # fmt: skip
-_OUTPUTS = ("print", "debug", "info", "warning", "warn")
-_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 _VARS = DottedName(True, ("vars",))
+_SUPER = DottedName(True, ("super",))
 _GETATTR = DottedName(True, ("getattr",))
 
 
@@ -56,13 +55,27 @@ class Summary:
         self.may_write = False
         self.positional = code.co_varnames[: code.co_argcount]
         self.keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+        # The name of its `*args`, and the callees and positions at which it passes those on.
+        has_rest = code.co_flags & inspect.CO_VARARGS
+        self.rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if has_rest else None
+        self.spreads: list[tuple[DottedName, int]] = []
+        self._in_rest: dict[int, Usage] = {}
         _Simulation(code, self, self.variables).run()
 
     def parameter(self, key: int | str) -> Usage:
         """The usage of the argument at this position or keyword."""
         if isinstance(key, int):
-            return self.variables[self.positional[key]] if key < len(self.positional) else WHOLE
+            return self.variables[self.positional[key]] if key < len(self.positional) else self._in_args(key)
         return self.variables[key] if key in self.keywords else WHOLE
+
+    def _in_args(self, position: int) -> Usage:
+        """A decorator's wrapper does nothing with `*args` but pass them on."""
+        if self.rest is None or self.variables[self.rest].is_read:
+            return WHOLE
+        if position not in self._in_rest:
+            usage = self._in_rest[position] = Usage()
+            usage.passed_to += [(name, start + position - len(self.positional)) for name, start in self.spreads]
+        return self._in_rest[position]
 
     def global_usage(self, name: str) -> Usage:
         if name not in self.globals:
@@ -80,24 +93,6 @@ def summarize(code: CodeType) -> Summary:
     return summary
 
 
-def is_inside_output(code: CodeType, offset: int) -> bool:
-    """Whether the instruction at this offset belongs to a call of `print`, or of a logger's method."""
-    instructions = [
-        each for each in dis.get_instructions(code) if each.positions and each.positions.col_offset is not None
-    ]
-    spans = {each.offset: _span(each) for each in instructions}
-    starts = {spans[each.offset][0] for each in instructions if each.opname in _LOADS and each.argval in _OUTPUTS}
-    calls = [spans[each.offset] for each in instructions if each.opname.startswith("CALL")]
-    start, end = spans[max((each for each in spans if each <= offset), default=0)] if spans else ((), ())
-    return any(first in starts and first <= start and end <= last for first, last in calls)
-
-
-def _span(instruction: dis.Instruction) -> tuple[tuple, tuple]:
-    assert instruction.positions is not None
-    line, last_line, column, last_column = instruction.positions
-    return (line, column), (last_line, last_column)
-
-
 class _Constant(NamedTuple):
     """A value that is written in the code."""
 
@@ -111,12 +106,19 @@ class _Increment(NamedTuple):
     in_place: bool
 
 
+class _Arguments(NamedTuple):
+    """A list that may turn out to be the arguments of a call with `*`: some items, and then those of `rest`."""
+
+    items: tuple["_StackEntry", ...]
+    rest: Usage | None = None
+
+
 class _Null:
     """What Python pushes beside a function that is about to be called."""
 
 
 # What the simulation knows of one entry of the stack. None stands for a value that it does not follow.
-_StackEntry = Usage | _Constant | _Increment | _Null | None
+_StackEntry = Usage | _Constant | _Increment | _Arguments | _Null | None
 _NULL = _Null()
 _IGNORED = frozenset({"NOP", "RESUME", "PRECALL", "CACHE", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "NOT_TAKEN"})
 _ARITHMETIC = frozenset({"+", "-", "*", "/", "//", "**", "@", "&", "|", "^"})
@@ -133,17 +135,22 @@ class _Simulation:
         self.cells = {*code.co_cellvars, *code.co_freevars}
         self.stack: list[_StackEntry] = []
         self.keyword_names: tuple[str, ...] = ()
+        self.unfollowed_supers = 0
         for name in (*code.co_varnames, *code.co_cellvars):
             variables.setdefault(name, Usage())
 
     def run(self) -> None:
         code = self.code
-        for instruction in dis.get_instructions(code):
+        instructions = list(dis.get_instructions(code))
+        for position, instruction in enumerate(instructions):
             if instruction.is_jump_target:
                 self.escape_all()
-            self.step(instruction.opname, instruction)
+            if instruction.opname == "GET_ITER":
+                self.start_loop(instructions[position + 1 : position + 5])
+            else:
+                self.step(instruction.opname, instruction)
         self.escape_all()
-        if "super" in code.co_names and code.co_argcount:
+        if self.unfollowed_supers and code.co_argcount:
             self.variables[code.co_varnames[0]].uses.add(Use.WHOLE)
         self.summary.may_write |= not _MUTATORS.isdisjoint(code.co_names)
         self.summary.catches_errors |= dis.opmap["PUSH_EXC_INFO"] in code.co_code[::2]
@@ -161,6 +168,9 @@ class _Simulation:
             value.of.uses.add(Use.WHOLE if value.in_place else Use.OPERAND)
         elif isinstance(value, Usage):
             value.uses.add(use)
+        elif isinstance(value, _Arguments):
+            for item in (*value.items, value.rest):
+                self.use(item)
 
     def consume(self, count: int) -> None:
         for _ in range(count):
@@ -196,7 +206,7 @@ class _Simulation:
 
     def assign_local(self, name: str) -> None:
         value = self.pop()
-        if isinstance(value, Usage):
+        if isinstance(value, Usage) and name != self.summary.rest:
             value.aliases.append(self.variables[name])
         else:
             self.use(value)
@@ -213,6 +223,7 @@ class _Simulation:
 
     def load_global(self, name: str, will_be_called: bool) -> None:
         usage = self.summary.global_usage(name)
+        self.unfollowed_supers += name == "super"
         if not will_be_called:
             self.stack.append(usage)
         elif sys.version_info >= (3, 13):
@@ -308,7 +319,23 @@ class _Simulation:
             stack.append(stack[-arg])
         elif op == "SWAP" and arg <= len(stack):
             stack[-1], stack[-arg] = stack[-arg], stack[-1]
-        elif op in ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE"):
+        elif op == "LOAD_SUPER_ATTR" and not arg & 2:  # with no arguments
+            self.pop(), self.pop()
+            self.use(self.pop(), Use.CALLED)
+            stack.append(self.part(self.own_super(), Step(ATTR, value)))
+            if arg & 1:
+                stack.append(_NULL)
+        elif op == "BUILD_LIST":
+            stack.append(_Arguments(tuple([self.pop() for _ in range(arg)][::-1])))
+        elif op == "LIST_EXTEND" and arg == 1:
+            self.extend_list()
+        elif op == "LIST_TO_TUPLE" or instruction.argrepr == "INTRINSIC_LIST_TO_TUPLE":
+            pass
+        elif op == "DICT_MERGE" and arg == 1:
+            self.consume(2)
+        elif op == "CALL_FUNCTION_EX":
+            self.call_with_star(has_keywords=bool(arg & 1) or sys.version_info >= (3, 14))
+        elif op in ("BUILD_TUPLE", "BUILD_SLICE") or (op == "BUILD_MAP" and not arg):
             self.consume(arg)
         elif op in _CONSUMES:
             self.consume(_CONSUMES[op])
@@ -332,6 +359,18 @@ class _Simulation:
     def call(self, count: int) -> None:
         keywords, self.keyword_names = self.keyword_names, ()
         args = [self.pop() for _ in range(count)][::-1]
+        callee = self.pop_callee()
+        name = callee and callee.name
+        if name == _SUPER and not count:
+            self.stack.append(self.own_super())
+            return
+        self.summary.reads_frame |= name == _VARS and not count
+        self.summary.computes_names |= name == _GETATTR and count > 1 and not isinstance(args[1], _Constant)
+        self.summary.may_write |= "out" in keywords
+        keys: list[int | str] = [*range(count - len(keywords)), *keywords]
+        self.pass_on(callee, zip(keys, args))
+
+    def pop_callee(self) -> Usage | None:
         first, second = self.pop(), self.pop()
         callee = None
         if first is _NULL or second is _NULL:
@@ -340,17 +379,54 @@ class _Simulation:
             self.use(first)
             self.use(second)
         self.use(callee, Use.CALLED)
-        name = callee.name if isinstance(callee, Usage) else None
-        self.summary.reads_frame |= name == _VARS and not count
-        self.summary.computes_names |= name == _GETATTR and count > 1 and not isinstance(args[1], _Constant)
-        self.summary.may_write |= "out" in keywords
-        keys: list[int | str] = [*range(count - len(keywords)), *keywords]
-        for key, value in zip(keys, args):
-            if name and isinstance(value, Usage):
-                value.passed_to.append((name, key))
+        return callee if isinstance(callee, Usage) else None
+
+    def pass_on(self, callee: Usage | None, arguments: Iterable[tuple[int | str, _StackEntry]]) -> None:
+        for key, value in arguments:
+            if callee and callee.name and isinstance(value, Usage):
+                value.passed_to.append((callee.name, key))
             else:
                 self.use(value)
+        self.stack.append(callee and callee.parts.get(RETURNED))
+
+    def start_loop(self, following: list[dis.Instruction]) -> None:
+        """Follow the items into the variable of a `for` statement, which is assigned after a jump target."""
+        iterable = self.pop()
+        loop, store, *_ = [each for each in following if each.opname not in _IGNORED] + [None, None]
+        name = None
+        if loop and store and loop.opname == "FOR_ITER" and store.opname in ("STORE_FAST", "STORE_FAST_LOAD_FAST"):
+            name = store.argval if store.opname == "STORE_FAST" else store.argval[0]
+        if isinstance(iterable, Usage) and name is not None and name not in self.cells and name != self.summary.rest:
+            iterable.part(EACH).aliases.append(self.variables[name])
+        else:
+            self.use(iterable)
         self.stack.append(None)
+
+    def extend_list(self) -> None:
+        rest, start = self.pop(), self.pop()
+        if isinstance(start, _Arguments) and start.rest is None and isinstance(rest, Usage):
+            self.stack.append(start._replace(rest=rest))
+        else:
+            self.stack += [start, rest]
+            self.consume(2)
+
+    def call_with_star(self, has_keywords: bool) -> None:
+        if has_keywords:
+            self.use(self.pop())
+        given = self.pop()
+        items, rest = given if isinstance(given, _Arguments) else ((), given)
+        callee, summary = self.pop_callee(), self.summary
+        if callee and callee.name and summary.rest is not None and rest is summary.variables.get(summary.rest):
+            summary.spreads.append((callee.name, len(items)))
+        else:
+            self.use(rest)
+        self.pass_on(callee, enumerate(items))
+
+    def own_super(self) -> Usage | None:
+        if not self.code.co_argcount or "__class__" not in self.code.co_freevars:
+            return None
+        self.unfollowed_supers -= 1
+        return self.variables[self.code.co_varnames[0]].part(SUPER)
 
     def unmodelled(self, instruction: dis.Instruction) -> None:
         op, name = instruction.opname, instruction.argval

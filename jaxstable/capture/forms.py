@@ -214,7 +214,7 @@ def form_of(value: Any) -> Form:
     """How to make another like an exception, or like an object that `can_copy`."""
     cls = type(value)
     if cls is types.FunctionType:
-        names = {name: getattr(value, name) for name in functools.WRAPPER_ASSIGNMENTS}
+        names: dict[str, object] = {name: getattr(value, name) for name in functools.WRAPPER_ASSIGNMENTS}
         return Function(value.__code__, value.__globals__, names, dict(vars(value)))
     if cls in COMPOSITES:
         # Without options there is no need for the original, which may hold tracers.

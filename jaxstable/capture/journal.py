@@ -47,7 +47,7 @@ class Change(NamedTuple):
             return Step(MEMBER, step.key) in node.children
         if node.whole or node.kind is Kind.NUMPY:
             return True
-        return step in node.children or (ALL_ITEMS in node.written and bool(node.children))
+        return step in node.children or node.appends_and_names_items
 
     @property
     def is_piecewise(self) -> bool:

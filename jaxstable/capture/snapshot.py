@@ -1,11 +1,13 @@
 """The result of a walk: every value that a call can read, and how it was reached."""
 
 import enum
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jaxstable.capture import rules
 from jaxstable.capture.sources import (
+    ALL_ITEMS,
     ATTR,
     CONTENTS,
     DICT,
@@ -64,9 +66,9 @@ class Node:
         "is_counted",
         "is_detached",
         "is_direct",
-        "is_installed_data",
         "is_only_staged",
         "is_operand",
+        "is_remote",
         "item_keys",
         "kind",
         "name",
@@ -101,12 +103,12 @@ class Node:
         self.is_only_staged = True  # each use gives a tracer, even where it is concrete, and never itself
         self.stateful = False  # it is, or belongs to, an object whose rule `is_stateful`
         self.is_counted = True  # by the budget of the walk
-        self.is_installed_data = False  # reached from the globals, classes or functions of an installed package
+        self.is_remote = False  # reached from the definitions of an installed package, or through hidden state
         self.depth = 0
         if parent is not None:
             self.stateful = parent.stateful
             self.is_counted = parent.is_counted and not parent.stateful
-            self.is_installed_data = parent.is_installed_data
+            self.is_remote = parent.is_remote
             self.depth = parent.depth + 1
 
     @property
@@ -123,6 +125,13 @@ class Node:
     def branches(self) -> list["Node"]:
         """The children of a pytree node."""
         return [child for step, child in self.children.items() if step != METADATA]
+
+    @property
+    def appends_and_names_items(self) -> bool:
+        """Whether the code appends to this list, and also reads or assigns a position in it."""
+        return ALL_ITEMS in self.written and any(
+            step.how == ITEM and step != ALL_ITEMS for step in (*self.children, *self.written)
+        )
 
     def lineage(self) -> Iterator["Node"]:
         """This node, its parent, and so on."""
@@ -175,6 +184,10 @@ class Snapshot:
         self.reads_types = False  # with `type`, which no stand-in can answer for
         self.evaluates_early = False  # with `jax.ensure_compile_time_eval`
 
+    def note_import(self, name: str) -> None:
+        if name not in sys.modules:
+            self.unimported.add(name)
+
     def of_kind(self, *kinds: Kind) -> list[Node]:
         return [node for node in self.nodes if node.kind in kinds]
 
@@ -185,6 +198,9 @@ class Snapshot:
     def pinned(self) -> set[Node]:
         """The nodes that the function also reaches through something that cannot be copied."""
         return reachable([node for node in self.nodes if node.fixed], _held_by)
+
+    def only_in_lent_places(self) -> set[Node]:
+        return reachable(self.lent, _held_by) - reachable(self.roots.values(), _held_by)
 
     def holders(self, nodes: Iterable[Node]) -> set[Node]:
         """These nodes, and all that must be copied in order to replace them."""

@@ -22,6 +22,12 @@ class Use(enum.Enum):
 _NOT_LOOKING_INSIDE = frozenset({Use.WRITTEN, Use.COUNTED, Use.TESTED})
 
 
+# The part of `self` that stands for `super()`. Its own parts are what is read from that.
+SUPER = Step("super", None)
+EACH = Step("each", None)  # whatever a `for` loop gets from it
+RETURNED = Step("returned", None)  # of a method called `setdefault`: what any call of it gives
+
+
 class DottedName(NamedTuple):
     """A global or free variable, and the attributes after it."""
 
@@ -48,6 +54,8 @@ class Usage:
             if self.name is not None and step.how == ATTR:
                 name = DottedName(self.name.is_global, (*self.name.parts, step.key))
             self.parts[step] = Usage(name=name)
+            if step == Step(ATTR, "setdefault"):
+                self.parts[step].part(RETURNED)
         return self.parts[step]
 
     @property

@@ -22,7 +22,8 @@ HIGHER_ORDER_WORDS = ("ufunc_api", "vectorize", "control_flow", "optimize", "spa
 
 # While one of these runs, no operand is handed back as it is: a jitted call, an operator, indexing, and a few more.
 _MAKE_NEW_ARRAYS = frozenset({
-    "cache_miss", "op", "rewriting_take", "_scatter_update", "fold_in", "dynamic_slice", "dynamic_update_slice", "where",
+    "cache_miss", "op", "rewriting_take", "_scatter_update", "fold_in", "dynamic_slice", "dynamic_update_slice",
+    "where",
 })  # fmt: skip
 _UFUNCS = "jax._src.numpy.ufunc_api"
 _ACCESSORS = ("<lambda>", "__jax_array__", "_is_traced_array")  # of a tracer, which JAX's C++ calls

@@ -44,7 +44,7 @@ def trace_of(tracer: jax.Array) -> Trace:
 
 def is_running(trace: Trace) -> bool:
     """Whether it is the current trace, or one around it."""
-    each = current_trace()
+    each: object = current_trace()
     while each is not None and each is not trace:
         each = getattr(each, "parent_trace", None)
     return each is trace

@@ -76,13 +76,14 @@ class _Interrupted(BaseException):
 class Attempt:
     """Runs once. It keeps none of the trace's tracers, which `jax.checking_leaks` would report."""
 
-    def __init__(self, request: Request, replaced: Replaced, stager: Stager) -> None:
+    def __init__(self, request: Request, replaced: Replaced, stager: Stager, advances_state: bool) -> None:
         self._request = request
         self._replaced = replaced
         self._inputs = [*replaced.arguments, *replaced.captured]
         self._stager = stager
         # These are filled in even if the function raises.
         self.effects = Effects(request)
+        self.effects.unconditional = [] if advances_state else None
         self.ledger = Ledger()
         self._hidden = leaks.HiddenPlaces(request.snapshot)
         self._results: Results
@@ -133,11 +134,13 @@ class Attempt:
         describer = results.Describer(request, copies, tracers)
         with self._lending(lent, copies):
             watched, endings = Journal(request.snapshot, copies), []
+            self.ledger.before_first_condition = lambda: self.effects.note_condition(watched.changes())
             try:
                 staged = self._stage(call, tracers)
                 describer.add_selector(staged)
                 endings = self._finish(staged, describer, watched, copies)
             finally:
+                self.ledger.before_first_condition = None
                 updates = self.effects.sort(endings or [watched.changes()], copies, tracers)
         if self.effects.refusal is not None:
             raise self.effects.refusal

@@ -2,45 +2,26 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import numpy as np
 
-from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import Source
-from jaxstable.compat import equations, primitives
-from jaxstable.programs import callbacks, fingerprint, jaxprs
+from jaxstable.compat import equations
+from jaxstable.errors import ControlFlowError
+from jaxstable.programs import jaxprs
 from jaxstable.programs.fingerprint import Fingerprint
-from jaxstable.tracing import arithmetic, driver, hoisting, leaks, places
+from jaxstable.tracing import driver, hoisting, leaks, places
 from jaxstable.tracing.attempt import Attempt, Recording, Replaced, TraceError
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
-from jaxstable.tracing.history import TraceHistory, is_float, is_number
-from jaxstable.tracing.numbers import HostNumber
+from jaxstable.tracing.history import TraceHistory
 from jaxstable.tracing.request import Request
-from jaxstable.tracing.search import Concrete, Narrowing, Widening
-
-_MAX_NAMES_IN_REASON = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class ChooseValues(Correction):
-    """Leave just these values concrete."""
-
-    concrete: Concrete
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluateConstants(ChooseValues):
-    """The same, and start or stop computing at once whatever does not depend on a tracer."""
-
-    is_on: bool
-
-
-@dataclasses.dataclass(frozen=True)
-class WalkAgain(Correction):
-    """Start from a new snapshot, with what the history has been told."""
+from jaxstable.tracing.review import ChooseValues, EvaluateConstants, Review, WalkAgain, loop_bounds, names
+from jaxstable.tracing.search import Narrowing, Widening
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,32 +58,8 @@ def trace_call(
     traces_integer_argument = request.transform.keeps_integers and any(
         node.kind is Kind.SCALAR and hoisting.is_integer_scalar(node) for node in recording.arguments
     )
-    depends_on_level = bool(found.rules) or traces_integer_argument or bool(_loop_bounds(recording))
+    depends_on_level = bool(found.rules) or traces_integer_argument or bool(loop_bounds(recording))
     return TracedCall(request, recording, found, corrections, request.top_level and depends_on_level)
-
-
-def _loop_bounds(recording: Recording) -> list[Node]:
-    """Captured integers that may have turned a differentiable loop into a `while_loop`."""
-    integers = list(filter(hoisting.is_integer_scalar, recording.captured))
-    return integers if integers and jaxprs.contains(recording.jaxpr.eqns, primitives.WHILE) else []
-
-
-def _note_operands(recording: Recording) -> None:
-    for const in equations.consts_of(recording.jaxpr):
-        if type(const) is HostNumber:
-            if not const.belongs_to(recording.ledger):  # but to a trace around this one
-                const.need()
-            const.as_operand()
-
-
-def _builds_a_table(recording: Recording) -> bool:
-    """Whether it fills an empty place, which it also reads, with an array that depends on no input."""
-    positions = recording.results.first_fillings
-    return bool(positions) and not jaxprs.depend_on_inputs(recording.jaxpr, positions)
-
-
-def _names(nodes: Iterable[Node]) -> str:
-    return ", ".join(sorted(f"`{node.label}`" for node in nodes)[:_MAX_NAMES_IN_REASON])
 
 
 class _CallStrategy:
@@ -147,6 +104,8 @@ class _CallStrategy:
             self._evaluates_constants, self._may_evaluate_constants = correction.is_on, False
         if isinstance(correction, WalkAgain):
             self._undo_latest()
+            if self._latest_effects is not None:
+                self._latest_effects.undo_tallies()
             self._start(self._walk_again())
         elif isinstance(correction, ChooseValues):
             self._concrete = correction.concrete
@@ -182,17 +141,17 @@ class _CallStrategy:
         arguments = [node for node in request.arguments if node not in self._concrete]
         replaced = [node for node in self._captured if node not in self._concrete]
         captured, numbers = ([node for node in replaced if (node in self._numbers) is side] for side in (False, True))
-        attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager)
-        self._latest_effects = attempt.effects
+        attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager, self._history.advances_state)
+        self._latest_effects, module_count = attempt.effects, len(sys.modules)
         with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
             outcome = attempt.run()
         if isinstance(outcome, Recording):
-            _note_operands(outcome)
+            attempt.ledger.note_operands(equations.consts_of(outcome.jaxpr))
         if attempt.ledger.needed:
             self._history.needed.update(node.source for node in attempt.ledger.needed)
-            return WalkAgain(f"Python needs the value of {_names(attempt.ledger.needed)}")
+            return WalkAgain(f"Python needs the value of {names(attempt.ledger.needed)}")
         if (imported := places.newly_imported(request)) and request.snapshot.consumable is None:
-            for name in imported:
+            for name in list(sys.modules)[module_count:]:
                 places.reload_if_traced(name)
             return WalkAgain(f"it imported {imported[0]}")
         return outcome
@@ -207,12 +166,19 @@ class _CallStrategy:
         self._search = None
         if self._evaluates_constants:
             return EvaluateConstants(reason, widening.start, is_on=False)
-        raise widening.error_for_the_user()
+        error = widening.error_for_the_user()
+        if (
+            not raised.is_about_a_tracer
+            and not isinstance(error, ControlFlowError)
+            and self._latest_effects is not None
+        ):
+            self._latest_effects.keep_plain_values()
+        raise error
 
     def _narrow(self, narrowing: Narrowing) -> tuple[Recording, Fingerprint] | Correction:
         choice = narrowing.next_choice()
         if choice is not None:
-            return ChooseValues(f"Python may not need {_names(narrowing.concrete - choice)}", choice)
+            return ChooseValues(f"Python may not need {names(narrowing.concrete - choice)}", choice)
         self._search, self._concrete = None, narrowing.concrete
         self._history.needed.update(node.source for node in narrowing.needed)
         best = narrowing.best
@@ -223,73 +189,17 @@ class _CallStrategy:
         return self._review(best)
 
     def _review(self, recording: Recording) -> tuple[Recording, Fingerprint] | Correction:
-        """Check a trace that raised nothing for the ways in which it can still be wrong."""
-        request, read_back = self.request, recording.effects.read_back
-        if recording.asked and request.snapshot.consumable is None:
-            self._history.needed.update(node.source for node in recording.asked)
-            return self._keep(recording.asked, f"some code went on without the value of {_names(recording.asked)}")
-
-        if request.snapshot.obstacle is None and (correction := self._review_places(recording)):
-            return correction
-
-        if read_back and (hoisted := self._still_hoisted()):
-            return self._keep(hoisted, f"it changes `{read_back.label}`, which it also reads")
-
-        on_host = {n: node for n, node in enumerate(recording.inputs) if node.kind in (Kind.CONSTANT, Kind.NUMPY)}
-        if on_host or recording.numbers:
-            computed = arithmetic.computed_by_python(recording.jaxpr, on_host)
-            if correction := self._review_arithmetic(recording, computed):
-                return correction
-
-        if not request.top_level and (bounds := _loop_bounds(recording)):
-            return self._keep(bounds, f"{_names(bounds)} may bound a loop that is differentiated")
-
-        found = fingerprint.of(recording.jaxpr, len(recording.arguments), ignore_rules=request.top_level)
-        if self._callbacks_may_hold_stand_ins(recording, found) and (hoisted := self._still_hoisted()):
-            self._history.note_callbacks_capture(request.top_level)
-            return self._keep(hoisted, "a callback or derivative rule holds a captured value")
-
+        hoisted = hoisting.avoidable(self.request, self._captured) - self._concrete
+        found = Review(self.request, self._history, recording, self._concrete, hoisted).run()
+        if isinstance(found, Correction):
+            return found
         if self._may_evaluate_constants and _builds_a_table(recording):
             # Computed at once, it is an input from the start, and the next call needs no other program.
             return EvaluateConstants("it stores a value that it has computed", self._concrete, is_on=True)
         return recording, found
 
-    def _review_places(self, recording: Recording) -> Correction | None:
-        request, history = self.request, self._history
-        hints = history.hints
-        unread = {(node.source, step) for node, step in places.unread_but_needed(request, recording)} - hints.read
-        rewritten = places.rewritten(recording)
-        pinned = {node.source for node in rewritten if places.worth_lending(request, node)} - hints.lent
-        counters = {node.source for node in rewritten if is_number(node) and places.stays_a_number(recording, node)}
-        # The last trace needed the user's own objects, as when it filled a table. This one has not.
-        has_settled = history.reads_back and recording.effects.read_back is None and bool(self._captured)
-        if not unread and not pinned and not has_settled and counters <= history.varying:
-            return None
-        hints.read |= unread
-        hints.lent |= pinned
-        history.varying |= counters
-        history.reads_back = False
-        return WalkAgain("the values that it replaces must be inputs")
 
-    def _review_arithmetic(self, recording: Recording, computed: set[Node]) -> Correction | None:
-        if not computed:
-            return None
-        roots = {number.node: number.roots for number in recording.ledger.numbers}
-        needed = {root for node in computed for root in roots.get(node, [node])}
-        self._history.needed.update(node.source for node in needed)
-        # Once one float needs a retrace, a single program with holes serves them all.
-        floats = filter(is_float, self._captured) if any(map(is_float, needed)) else ()
-        return self._keep([*needed, *floats], f"Python computes with {_names(needed)}")
-
-    def _keep(self, nodes: Iterable[Node], reason: str) -> Correction:
-        return ChooseValues(reason, self._concrete.union(nodes))
-
-    def _still_hoisted(self) -> Concrete:
-        return hoisting.avoidable(self.request, self._captured) - self._concrete
-
-    def _callbacks_may_hold_stand_ins(self, recording: Recording, found: Fingerprint) -> bool:
-        code = found.callbacks if self.request.top_level else found.callbacks + found.rules
-        if not code:
-            return False
-        holdings = callbacks.Holdings(code, callbacks.mutable_nodes(self.request.snapshot))
-        return not holdings.is_complete or not recording.stand_in_ids.isdisjoint(holdings.objects)
+def _builds_a_table(recording: Recording) -> bool:
+    """Whether it fills an empty place, which it also reads, with an array that depends on no input."""
+    positions = recording.results.first_fillings
+    return bool(positions) and not jaxprs.depend_on_inputs(recording.jaxpr, positions)

@@ -8,11 +8,11 @@ import numpy as np
 from jaxstable.capture import journal, objects, rules, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ALL_ITEMS, CONTENTS, Step
+from jaxstable.capture.sources import CONTENTS, Step
 from jaxstable.capture.values import MISSING
 from jaxstable.errors import ControlFlowError
 from jaxstable.tracing import leaks, writes
-from jaxstable.tracing.numbers import NUMBER_TYPES
+from jaxstable.tracing.numbers import NUMBER_TYPES, HostNumber
 from jaxstable.tracing.request import Request
 
 
@@ -30,8 +30,17 @@ class Effects:
         self.new_numbers: set[tuple[Node, object]] = set()  # holder and key, where it has put a Python number
         self.first_fillings: set[int] = set()  # the ids of tracers that filled an empty place which it also reads
         self.refusal: ControlFlowError | None = None
+        # If Python may go another way in the next call that the guard lets through: the changes before that point.
+        self.unconditional: Sequence[Change] | None = None
+        self.advances_state = False  # it assigns a constant that it also reads
+        self._tallied: list[Change] = []  # on the user's own objects
+        self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
         self._tallies: list[tuple[object, Step, object]] = []  # writes to copies, for the user's own objects
+
+    def note_condition(self, changes_so_far: Sequence[Change]) -> None:
+        if self.unconditional is None:
+            self.unconditional = changes_so_far
 
     def sort(
         self, endings: Sequence[Sequence[Change]], copies: Mapping[Node, object], tracers: Mapping[Node, object]
@@ -40,7 +49,7 @@ class Effects:
         updates: list[list[Change]] = [[] for _ in endings]
         if not any(endings):
             return updates
-        splitter = writes.Splitter(self._request, copies, endings)
+        divider = writes.Divider(self._request, copies, endings, self.unconditional)
         originals = {id(stand_in): node.value for node, stand_in in (*copies.items(), *tracers.items())}
         for changes, found in zip(endings, updates):
             for change in changes:
@@ -53,7 +62,7 @@ class Effects:
                 elif _is_normalisation(change):
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
                 else:
-                    repeated, standing = splitter.split(change)
+                    repeated, standing = divider.divide(change)
                     numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
                     self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
                     if repeated is not None:
@@ -61,7 +70,7 @@ class Effects:
                         self._add_repeated(repeated, take_back=found is updates[-1] and not is_to_copy)
                     if standing is not None and found is updates[-1]:
                         self._add_standing(standing, is_to_copy, originals)
-        self.refusal = splitter.refusal
+        self.refusal = divider.refusal
         return updates
 
     def _add_repeated(self, change: Change, take_back: bool) -> None:
@@ -70,11 +79,15 @@ class Effects:
             journal.undo([change])
         self.repeated.update((node, step) for step in change.steps)
         for step in change.steps:
+            value = change.after.get(step, MISSING)
+            if change.is_piecewise and (values.is_constant(value) or type(value) is HostNumber):
+                self._plain_values.append((node.value, step, value.node.value if type(value) is HostNumber else value))
+                self.advances_state |= values.is_constant(value) and change.is_read_back_at(step)
             if change.before.get(step) is None and change.is_read_back_at(step):
                 held = (each.value for each in leaks.held_by(change.after.get(step)))
                 self.first_fillings.update(map(id, filter(values.is_tracer, held)))
         # The guard does not know the length of such a list, so it cannot tell which of the items are new.
-        if ALL_ITEMS in node.written and not node.whole and (node.children or len(node.written) > 1):
+        if node.appends_and_names_items and not node.whole:
             self.read_back = self.read_back or node
 
     def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
@@ -85,6 +98,8 @@ class Effects:
             self.read_back = self.read_back or node.children.get(change.steps[0], node)
             if not is_to_copy and self._is_by_this_thread(node):
                 self._undoable.append(change)
+        elif not is_to_copy and self._is_by_this_thread(node):
+            self._tallied.append(change)
         if is_to_copy:
             for step in change.steps:
                 value = change.after.get(step, MISSING)
@@ -98,6 +113,15 @@ class Effects:
     def undo(self) -> None:
         """Restore what the next attempt would read."""
         journal.undo(self._undoable)
+
+    def undo_tallies(self) -> None:
+        """Before a new walk, after which every call may repeat them."""
+        journal.undo(self._tallied)
+
+    def keep_plain_values(self) -> None:
+        """After the user's own exception. The numbers that were assigned before it stand, as in eager Python."""
+        for target, step, value in self._plain_values:
+            objects.write_parts(target, (step,), {step: value})
 
     def undo_for_good(self) -> None:
         self.undo()

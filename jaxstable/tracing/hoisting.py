@@ -61,12 +61,12 @@ def candidates(request: Request, history: TraceHistory) -> Candidates:
             found.append(node)
     varying = [node for node in snapshot.nodes if is_number(node) and node.source in history.varying]
     can_compute = not snapshot.reads_types and len(varying) <= _MAX_HOST_NUMBERS
-    floats = [
+    floats: list[Node] = [
         node for node in varying if is_float(node) and flows_into_jax(node) and not (can_compute and node.is_operand)
     ]
     numbers = [node for node in varying if can_compute and is_free(node) and node not in floats]
     # If one float needs a retrace anyway, a single program with holes serves them all.
-    if not {*floats, *numbers}.issuperset(filter(is_float, varying)):
+    if not all(node in floats or node in numbers for node in varying if is_float(node)):
         return Candidates(found, [node for node in numbers if not is_float(node)])
     return Candidates(found + floats, numbers)
 
@@ -90,9 +90,10 @@ def concrete_at_first(request: Request, captured: list[Node], history: TraceHist
     }
     for library in rules.libraries:
         concrete.update(node for node in library.scalars_to_keep(snapshot) if node not in request.pinned)
-    needs_own_objects = history.reads_back or history.callbacks_capture(request.top_level)
-    if snapshot.obstacle or needs_own_objects:
+    if snapshot.obstacle or history.reads_back:
         concrete |= avoidable(request, captured)
+    elif history.callbacks_capture(request.top_level):  # a lent place needs no copy of the object around it
+        concrete |= avoidable(request, captured) - snapshot.only_in_lent_places()
     return frozenset(concrete)
 
 

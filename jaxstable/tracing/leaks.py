@@ -1,7 +1,6 @@
 """Finds tracers that a trace has left where no later call could write real arrays."""
 
 import contextvars
-import functools
 import gc
 import itertools
 import queue
@@ -16,11 +15,11 @@ from jaxstable.capture import journal, objects, values, walk
 from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.values import MISSING
+from jaxstable.capture.walk.hidden import MEMOISED
 from jaxstable.compat import traces
 from jaxstable.errors import ControlFlowError
 
 T = TypeVar("T")
-_MEMOISED = type(functools.cache(len))
 _MAX_SEARCHED = 2_000  # objects inside one whose state is hidden
 
 
@@ -75,7 +74,7 @@ def refusal(label: str, problem: str, remedy: str = "Return the value instead.")
 def empty_memos(snapshot: Snapshot) -> None:
     """A `functools.cache` that was filled during a trace may hold its tracers, which could only raise in the next."""
     for node in snapshot.of_kind(Kind.OPAQUE, Kind.KEYED, Kind.KNOWN):
-        if type(node.value) is _MEMOISED and any(map(holds_stand_in, _tables_of(node.value))):
+        if type(node.value) is MEMOISED and any(map(holds_stand_in, _tables_of(node.value))):
             node.value.cache_clear()
 
 

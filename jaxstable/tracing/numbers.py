@@ -6,7 +6,7 @@ Python's precision, and passes the results to the program. Any other use needs t
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -42,6 +42,13 @@ class Ledger:
         self.needed: set[Node] = set()  # numbers for which a stand-in would not do
         self.formulas: dict[Source, Node] = {}  # each after its operands. One that is a bool is a condition
         self.numbers: list[HostNumber] = []
+        self.before_first_condition: Callable[[], None] | None = None
+        self.has_conditions = False  # from then on, what Python does may depend on the numbers
+
+    def note_condition(self) -> None:
+        if not self.has_conditions and self.before_first_condition is not None:
+            self.before_first_condition()
+        self.has_conditions = True
 
     def stand_in(self, node: Node) -> "HostNumber":
         return HostNumber(self, node, frozenset([node]), 1)
@@ -52,6 +59,19 @@ class Ledger:
             self.formulas[source] = Node(value, None, source.step, source, "")
             self.formulas[source].kind = Kind.CONSTANT
         return self.formulas[source]
+
+    def note_operands(self, consts: Iterable[object]) -> None:
+        """The program takes the numbers among the consts of its jaxpr as inputs, so they must fit their types."""
+        for number in consts:
+            if type(number) is not HostNumber:
+                continue
+            if number._ledger is not self:  # but that of a trace around this one
+                number.need()
+            value = number.node.value
+            if isinstance(value, int | np.integer) and jax.typeof(number).dtype == np.int32:
+                self.record(fits_int32, (number.node.source,), True)
+                if not fits_int32(int(value)):
+                    self.needed |= number.roots
 
 
 class HostNumber(NumberTracer):
@@ -71,17 +91,6 @@ class HostNumber(NumberTracer):
     def need(self, *_: object, **__: object) -> NoReturn:
         self._ledger.needed |= self.roots
         raise NumberNeeded(f"Python needs the value of `{min(root.label for root in self.roots)}`.")
-
-    def as_operand(self) -> Node:
-        """Its node, for a program that takes it as an input."""
-        if isinstance(self.node.value, int | np.integer) and self.aval.dtype == np.int32:
-            self._ledger.record(fits_int32, (self.node.source,), True)
-            if not fits_int32(int(self.node.value)):
-                self._ledger.needed |= self.roots
-        return self.node
-
-    def belongs_to(self, ledger: Ledger) -> bool:
-        return self._ledger is ledger
 
     def __getattribute__(self, name: str) -> Any:
         """Even `isinstance` comes here, for `__class__`."""
@@ -137,7 +146,10 @@ class HostNumber(NumberTracer):
                 number._ledger.needed |= number.roots
             self.need()
         node = ledger.record(function, tuple(map(_source_of, operands)), value)
-        return HostNumber(ledger, node, roots, size) if type(value) in NUMBER_TYPES else value
+        if type(value) in NUMBER_TYPES:
+            return HostNumber(ledger, node, roots, size)
+        ledger.note_condition()
+        return value
 
 
 def _is_number(value: object) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import jax
 
+from jaxstable import origins
 from jaxstable.capture import objects
 from jaxstable.capture.snapshot import Kind, Node, reachable
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, MEMBER, Step
@@ -23,7 +24,9 @@ def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[
         for step in () if node.whole else node.written:
             if step == ALL_ITEMS or step in node.children or (node, step) in effects.standing:
                 continue
-            if recording.has_branched:  # a path that does not write it keeps what is there
+            if (
+                recording.has_branched or effects.unconditional is not None
+            ):  # a path that does not write it keeps what is there
                 yield node, step
             elif (node, step) not in effects.repeated:
                 # Storing the object that is there already changes nothing, and so would not be repeated.
@@ -46,10 +49,8 @@ def stays_a_number(recording: Recording, node: Node) -> bool:
     return (node.parent, node.step.key) in recording.effects.new_numbers
 
 
-def worth_lending(request: Request, node: Node) -> bool:
-    """Whether the value could be an input, were it not in an object that cannot be copied."""
-    if node not in request.pinned:
-        return False
+def holds_input(node: Node) -> bool:
+    """Whether the value, or something in it, could be an input of the program."""
     inside = reachable([node.target], lambda each: [child.target for child in each.children.values()])
     return is_number(node) or any(each.kind is Kind.ARRAY for each in inside)
 
@@ -61,6 +62,8 @@ def newly_imported(request: Request) -> list[str]:
 def reload_if_traced(name: str) -> None:
     """A module that was first imported under a trace holds tracers where it meant to build arrays."""
     module = sys.modules[name]
-    if any(map(is_tracer, (each.value for each in leaks.held_by(vars(module))))):
+    if not origins.is_stateless_package(name) and any(
+        map(is_tracer, (each.value for each in leaks.held_by(vars(module))))
+    ):
         with jax.core.eval_context():
             importlib.reload(module)

@@ -4,17 +4,21 @@ NumPy does that in `array_equal`, `hasattr` does, and so does the user's own `tr
 """
 
 import contextlib
+import dis
 import threading
 from collections.abc import Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType
 
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import bytecode, values
+from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import tracer_hooks
 from jaxstable.tracing import hoisting
+
+_OUTPUTS = ("print", "debug", "info", "warning", "warn")
+_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 
 
 class Questions:
@@ -78,8 +82,26 @@ def _only_shows_text(caller: FrameType) -> bool:
             return True
         if not origins.only_relays(frame) and frame.f_code.co_name not in ("__repr__", "__str__"):
             is_trusted = origins.is_library_file(frame.f_code.co_filename) and origins.is_stateless_package(module)
-            return is_trusted or bytecode.is_inside_output(frame.f_code, frame.f_lasti)
+            return is_trusted or _is_inside_output(frame.f_code, frame.f_lasti)
     return False
+
+
+def _is_inside_output(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at this offset belongs to a call of `print`, or of a logger's method."""
+    instructions = [
+        each for each in dis.get_instructions(code) if each.positions and each.positions.col_offset is not None
+    ]
+    spans = {each.offset: _span(each) for each in instructions}
+    starts = {spans[each.offset][0] for each in instructions if each.opname in _LOADS and each.argval in _OUTPUTS}
+    calls = [spans[each.offset] for each in instructions if each.opname.startswith("CALL")]
+    start, end = spans[max((each for each in spans if each <= offset), default=0)] if spans else ((), ())
+    return any(first in starts and first <= start and end <= last for first, last in calls)
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple, tuple]:
+    assert instruction.positions is not None
+    line, last_line, column, last_column = instruction.positions
+    return (line, column), (last_line, last_column)
 
 
 _hooks = tracer_hooks.ValueHooks(_on_error, _on_text)

@@ -19,7 +19,7 @@ from jaxstable.tracing.request import Request
 _SAME_FOR_ALL_CALLERS = (Kind.CONSTANT, Kind.SCALAR, Kind.IDENTITY, Kind.KNOWN, Kind.ALIAS)
 
 
-class Split(NamedTuple):
+class Division(NamedTuple):
     """The two parts of one change. Either may be None."""
 
     repeated: Change | None
@@ -31,32 +31,43 @@ def callers_objects(request: Request) -> dict[int, Node]:
     return {id(node.value): node for node in request.snapshot.nodes if node.kind not in _SAME_FOR_ALL_CALLERS}
 
 
-class Splitter:
-    """Splits the changes of one trace. It must be used inside that trace.
+class Divider:
+    """Divides the changes of one trace. It must be used inside that trace.
 
-    A write is repeated if it stores an array or one of the caller's objects, if it depends on a traced condition, or if
-    it assigns a constant that the function also reads.
+    A write is repeated if it stores an array or one of the caller's objects, if it depends on a condition that each call
+    decides anew, or if it assigns a constant that the function also reads.
     """
 
-    def __init__(self, request: Request, copies: Mapping[Node, object], endings: Sequence[Sequence[Change]]) -> None:
-        """`endings` has the changes for each way in which the function can end."""
+    def __init__(
+        self,
+        request: Request,
+        copies: Mapping[Node, object],
+        endings: Sequence[Sequence[Change]],
+        unconditional: Sequence[Change] | None,
+    ) -> None:
+        """`endings` has the changes for each way in which the function can end. See `Effects` for `unconditional`."""
         self._request = request
         self._known = {*callers_objects(request), *map(id, copies.values())}
-        self._endings = [{id(change.record.target): change for change in changes} for changes in endings]
+        # A write is the same on every call only if it is in each of these.
+        compared = [*endings, *([] if unconditional is None else [unconditional])]
+        self._alternatives = [{id(change.record.target): change for change in changes} for changes in compared]
+        self._has_endings = len(endings) > 1
         self.refusal: ControlFlowError | None = None
 
-    def split(self, change: Change) -> Split:
+    def divide(self, change: Change) -> Division:
         if type(change.record.target) is np.ndarray:
-            if not self._depends_on_ending(change, ALL_ITEMS):
-                return Split(None, change)
+            if not (self._has_endings and self._is_conditional(change, ALL_ITEMS)):
+                return Division(None, change)
             self._refuse(change, ALL_ITEMS, "a NumPy array cannot be changed on only some paths")
-            return Split(change, None)
+            return Division(change, None)
         repeated = [step for step in change.steps if self._is_repeated(change, step)]
+        if any(step not in change.before for step in repeated):  # new keys must come in their order
+            repeated = [step for step in change.steps if step in repeated or step not in change.before]
         if not repeated:
-            return Split(None, change)
+            return Division(None, change)
         if len(repeated) == len(change.steps) or not change.is_piecewise:
-            return Split(change, None)
-        return Split(*change.divided(repeated))
+            return Division(change, None)
+        return Division(*change.divided(repeated))
 
     def _is_repeated(self, change: Change, step: Step) -> bool:
         node, value = change.record.node, change.after.get(step, MISSING)
@@ -64,13 +75,13 @@ class Splitter:
         stand_ins = [each for each in held if self._is_stand_in(each.value)]
         for stand_in in stand_ins:
             self._check_can_be_output(change, step, stand_in)
-        if stand_ins or self._depends_on_ending(change, step):
+        if stand_ins or (self._has_endings and self._is_conditional(change, step)):
             return True
         # Any other change to the user's own object may be another thread's.
         is_named = step in node.written or (ALL_ITEMS in node.written and not node.whole)
         if not is_named and change.record.target is node.value:
             return False
-        if any(id(each.value) in self._known for each in held):
+        if any(id(each.value) in self._known for each in held) or self._is_conditional(change, step):
             return True
         if change.is_read_back_at(step):
             return change.is_piecewise and values.is_constant(value)
@@ -79,11 +90,9 @@ class Splitter:
     def _is_stand_in(self, value: object) -> bool:
         return values.is_host_number(value) or (values.is_tracer(value) and id(value) not in self._known)
 
-    def _depends_on_ending(self, change: Change, step: Step) -> bool:
-        if len(self._endings) == 1:
-            return False
-        others = [ending.get(id(change.record.target)) for ending in self._endings]
-        return any(other is None or other.differs_from(change, step) for other in others)
+    def _is_conditional(self, change: Change, step: Step) -> bool:
+        others = [changes.get(id(change.record.target)) for changes in self._alternatives]
+        return any(other is None or (other is not change and other.differs_from(change, step)) for other in others)
 
     def _check_can_be_output(self, change: Change, step: Step, held: leaks.Held) -> None:
         if held.sealed_in is not None:

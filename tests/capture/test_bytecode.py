@@ -132,6 +132,7 @@ def test_a_method_call_uses_only_the_method():
         ("helper(other(scale=1), a)", DottedName(True, ("helper",)), 1),
         ("jax.nn.relu(a)", DottedName(True, ("jax", "nn", "relu")), 0),
         ("free(b, a)", DottedName(False, ("free",)), 1),
+        ("helper(1, a, *b, **b)", DottedName(True, ("helper",)), 1),
         ("free.apply(rate=a)", DottedName(False, ("free", "apply")), "rate"),
     ],
 )
@@ -142,7 +143,8 @@ def test_an_argument_of_a_named_callee_is_passed_on_and_not_used(call, callee, k
 
 
 @pytest.mark.parametrize(
-    "call", ["b(a)", "b.method(a)", "TABLE[0](a)", "make()(a)", "helper(*a)", "helper(**a)", "helper(a, *b)"]
+    "call",
+    ["b(a)", "b.method(a)", "TABLE[0](a)", "make()(a)", "helper(*a)", "helper(**a)", "helper(*b, a)", "helper([a])"],
 )
 def test_an_argument_of_any_other_call_is_used_whole(call):
     argument = summary_of(f"return {call}").parameter(0)
@@ -156,12 +158,31 @@ def test_a_parameter_is_found_by_position_or_by_keyword():
     assert summary.parameter("third") is summary.variables["third"]
 
 
-@pytest.mark.parametrize("key", [1, "first", "rest", "others", "unknown"])
+@pytest.mark.parametrize("key", ["first", "rest", "others", "unknown"])
 def test_an_argument_that_lands_in_a_starred_parameter_is_used_whole(key):
     assert summary_of("pass", "first, /, *rest, **others").parameter(key) is WHOLE
 
 
-def test_super_uses_the_whole_instance():
+@pytest.mark.parametrize("call, position", [("free(*rest)", 1), ("free(first, 0, *rest, **others)", 3)])
+def test_starred_arguments_that_are_only_passed_on_are_followed(call, position):
+    usage = summary_of(f"return {call}", "first, *rest, **others").parameter(2)
+    assert (usage.uses, usage.passed_to) == (set(), [(DottedName(False, ("free",)), position)])
+
+
+@pytest.mark.parametrize("body", ["free(*rest); return rest[0]", "return first(*rest)", "return free(rest)"])
+def test_starred_arguments_with_any_other_use_are_used_whole(body):
+    assert summary_of(body, "first, *rest").parameter(1) is WHOLE
+
+
+def test_super_in_a_method_is_a_part_of_the_instance():
+    class Layer:
+        def apply(self):
+            return super().apply()
+
+    assert paths(summarize(Layer.apply.__code__).parameter(0), "self") == {"self[None].apply": {Use.CALLED}}
+
+
+def test_any_other_super_uses_the_whole_instance():
     assert uses_of_a("return super().apply(b)") == {"a": {Use.WHOLE}}
 
 
@@ -195,7 +216,6 @@ def test_only_the_left_of_an_augmented_assignment_may_change_in_place():
 @pytest.mark.parametrize(
     "statement, path",
     [
-        ("a.count = 0", "a.count"),
         ("a.count += 1", "a.count"),
         ("a.count = a.count + 2", "a.count"),
         ("a.counts['calls'] += 1", "a.counts['calls']"),

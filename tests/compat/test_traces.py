@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxstable.compat import tracer_hooks, traces
+from jaxstable.compat import traces
 
 X = jnp.arange(4.0)
 MESH = Mesh(np.array(jax.devices()), ("i",))
@@ -105,33 +105,17 @@ def test_set_weak_type(value, weak_type):
     assert (float(result), result.dtype, result.weak_type) == (2.0, np.float32, weak_type)
 
 
-def branch_taken():
-    return seen_under(jax.make_jaxpr, lambda x: "then" if x.sum() > 0 else "else")
+def test_a_trace_runs_until_its_transformation_returns():
+    kept = []
 
+    def inner(y):
+        kept.append(y * 2)
+        return y * all(traces.is_running(traces.trace_of(each)) for each in kept)
 
-@pytest.mark.parametrize("answer, expected", [(True, "then"), (False, "else")])
-def test_bool_hook_decides_the_truth_of_a_tracer(answer, expected):
-    with tracer_hooks.BoolHook(lambda tracer: answer):
-        assert branch_taken() == expected
+    def outer(x):
+        kept.append(x)
+        slope = jax.grad(inner)(x)
+        assert [traces.is_running(traces.trace_of(each)) for each in kept] == [True, False]
+        return slope, traces.without_finished_derivatives(kept[1])
 
-
-def test_bool_hook_gets_the_tracer_and_no_concrete_array():
-    asked = []
-    with tracer_hooks.BoolHook(lambda tracer: asked.append(tracer) or True):
-        assert not X[0]
-        assert seen_under(jax.make_jaxpr, lambda x: bool(total := x.sum()) and len(asked) == 1 and asked[0] is total)
-
-
-def test_bool_hook_leaves_a_tracer_to_jax_when_it_answers_none():
-    with tracer_hooks.BoolHook(lambda tracer: None), pytest.raises(jax.errors.TracerBoolConversionError):
-        branch_taken()
-
-
-def test_bool_hook_stays_until_its_last_block_ends():
-    hook = tracer_hooks.BoolHook(lambda tracer: True)
-    with hook:
-        with hook:
-            pass
-        assert branch_taken() == "then"
-    with pytest.raises(jax.errors.TracerBoolConversionError):
-        branch_taken()
+    assert jax.jit(outer)(3.0) == (1, 6)

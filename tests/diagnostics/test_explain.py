@@ -1,10 +1,12 @@
 import logging
+import random
 import types
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from checks import xla_compiles
 from jax.sharding import Mesh, NamedSharding
@@ -120,6 +122,47 @@ def test_the_eighth_compile_warns_once_at_the_callers_line():
     assert counts == [0] * 7 + [1] * 4
     assert (caught[0].category, caught[0].filename) == (js.RecompileWarning, __file__)
     assert "sequence: float32[7] -> float32[8]" in str(caught[0].message)
+
+
+def test_a_function_that_is_always_retraced_warns_once_with_the_object_and_the_remedy():
+    noise = iter(range(100))
+    fast = js.stable_jit(lambda x: x + 0 * next(noise))
+    with pytest.warns(js.RecompileWarning, match=r"(?s)`noise` is a range_iterator.*key_by") as caught:
+        for _ in range(20):
+            fast(1.0)
+    assert len(caught) == 1
+
+
+def test_a_sweep_with_many_hits_warns_only_once_it_stops_hitting():
+    fast = js.stable_jit(lambda sequence: sequence + 59)
+    with warnings.catch_warnings(action="error"):
+        for size in range(1, 12):
+            for _ in range(20):
+                fast(np.ones(size, "float32"))
+    with pytest.warns(js.RecompileWarning, match="sequence"):
+        for size in range(12, 20):
+            fast(np.ones(size, "float32"))
+
+
+@pytest.mark.parametrize("draw", [lambda x: x * random.random(), lambda x: x * np.random.normal()])
+def test_a_frozen_draw_warns_once(draw):
+    with pytest.warns(UserWarning, match="global generator of `(numpy.)?random`") as caught:
+        results = [js.stable_jit(draw)(1.0), js.stable_jit(draw)(1.0), js.stable_jit(draw)(np.ones(2))]
+    assert results[0] == results[1] and [each.filename for each in caught] == [__file__]
+
+
+def test_a_generator_that_is_not_drawn_from_gives_no_warning():
+    with warnings.catch_warnings(action="error"):
+        js.stable_jit(lambda x, is_noisy: x * random.random() if is_noisy else x * np.random.default_rng(0).normal())(
+            1.0, False
+        )
+
+
+def test_does_not_name_what_a_library_has_normalised():
+    schedule = optax.cosine_decay_schedule(1.0, decay_steps=8)
+    fast = js.stable_jit(lambda step: schedule(step))
+    fast(np.ones(1, "float32")), fast(np.ones(2, "float32"))
+    assert "again: step: float32[1] -> float32[2].\n" in fast.explain()
 
 
 def test_names_a_table_that_the_first_call_filled():

@@ -7,6 +7,7 @@ import functools
 import heapq
 import importlib
 import itertools
+import logging
 import sys
 import types
 
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, assert_settles, python_calls, xla_compiles
+from checks import assert_close, assert_settles, python_calls, random_vectors, xla_compiles
 from jax import lax
 
 from jaxstable import stable_jit
@@ -132,6 +133,116 @@ CHANGES = {
         "v.set(3)",
     ),
     "thread local": ("import threading\nt = threading.local(); t.k = 2\nf = lambda x: x * t.k", "t.k = 3"),
+    "super past a base": (
+        "class A:\n def m(s): return 2\nclass B(A): pass\nclass C(B):\n def m(s): return super().m()\n"
+        "c = C()\nf = lambda x: x * c.m()",
+        "B.m = lambda s: 3",
+    ),
+    "behind a decorator": (
+        "passing = lambda g: lambda *args: g(*args)\nread = passing(lambda c: c.k)\n"
+        "c = types.SimpleNamespace(k=2)\nf = lambda x: x * read(c)",
+        "c.k = 3",
+    ),
+    "computed key": ("d = {'a': [2]}\nname = 'a'\nf = lambda x: x * d[name][0]", "d['a'][0] = 3"),
+    "slot with underscores": (
+        "class C: __slots__ = ('__k__',)\nc = C(); c.__k__ = 2\nf = lambda x: x * [c][0].__k__",
+        "c.__k__ = 3",
+    ),
+    "__new__ of a namedtuple": (
+        "k = 2\nclass P(collections.namedtuple('P', 'a')):\n def __new__(c): return super().__new__(c, k)\n"
+        "f = lambda x: x * P().a",
+        "k = 3",
+    ),
+    "base of a metaclass": (
+        "k = 2\nclass M(type): __call__ = lambda c: k\nclass N(M): pass\nclass C(metaclass=N): pass\n"
+        "f = lambda x: x * C()",
+        "k = 3",
+    ),
+    "wrapped __init__ of a dataclass": (
+        "k = 2\nC = dataclasses.make_dataclass('C', [])\n"
+        "C.__init__ = functools.wraps(C.__init__)(lambda s: setattr(s, 'k', k))\nf = lambda x: x * C().k",
+        "k = 3",
+    ),
+    "default of a dataclass with slots": (
+        "class D: k = 2\nd = D()\nC = dataclasses.make_dataclass('C', [('d', D, d)], slots=True)\n"
+        "f = lambda x: x * C().d.k",
+        "d.k = 3",
+    ),
+    "metadata of a field": (
+        "m = {'k': 2}\nC = dataclasses.make_dataclass('C', [('a', int, dataclasses.field(metadata=m))])\n"
+        "f = lambda x: x * dataclasses.fields(C)[0].metadata['k']",
+        "m['k'] = 3",
+    ),
+    "ufunc on a class": ("class C: g = np.sin\nf = lambda x: x * [C()][0].g(1)", "C.g = np.cos"),
+    "_missing_ of an enum": (
+        "k = 2\nclass E(enum.Enum):\n A = 2; B = 3\n _missing_ = classmethod(lambda c, v: c(k))\n"
+        "f = lambda x: x * E(0).value",
+        "k = 3",
+    ),
+    "argument of an alias": ("class C: k = 2\nA = list[C]\nf = lambda x: x * A.__args__[0].k", "C.k = 3"),
+    "generic class": (
+        "import typing\nclass C(typing.Generic[typing.TypeVar('T')]): k = 2\nA = C[int]\nf = lambda x: x * A().k",
+        "C.k = 3",
+    ),
+    "Annotated": (
+        "import typing\nk = [2]\nA = typing.Annotated[int, k]\nf = lambda x: x * A.__metadata__[0][0]",
+        "k[0] = 3",
+    ),
+    "unflatten rule": (
+        "k = 2\nclass T: pass\njax.tree_util.register_pytree_node(T, lambda t: ((), None), lambda *_: k)\n"
+        "t = T()\nf = lambda x: x * jax.tree.map(abs, t)",
+        "k = 3",
+    ),
+    "name of a function": (
+        "gs = [lambda: 0]\nf = lambda x: x * sum(len(g.__name__) for g in gs)",
+        "gs[0].__name__ = 'g'",
+    ),
+    "name of a class": ("class C: pass\nf = lambda x: x * len(type(C()).__name__)", "C.__name__ = 'Longer'"),
+    "time zone": (
+        "import datetime as d\nt = d.datetime(2024, 1, 1, 9, tzinfo=d.UTC)\nf = lambda x: x * t.hour",
+        "t = t.astimezone(d.timezone(d.timedelta(hours=2)))",
+    ),
+    "spelling of a path": (
+        "from pathlib import PureWindowsPath as P\np = P('a')\nf = lambda x: x * ord(p.name)",
+        "p = P('A')",
+    ),
+    "sign of a NaN": ("k = float('nan')\nf = lambda x: x * np.copysign(1, k)", "k = -k"),
+    "subclass of a constant": (
+        "import fractions\nclass F(fractions.Fraction): pass\nq = F(1); q.k = 2\nf = lambda x: x * q.k",
+        "q.k = 3",
+    ),
+    "device of a small array": (
+        "a = jnp.ones(1)\nf = lambda x: x * a.device.id",
+        "a = jax.device_put(a, jax.devices()[1])",
+    ),
+    "error that NumPy swallows": ("a = jnp.ones(2)\nf = lambda x: x * np.array_equal(a, [1, 1])", "a = a + 1"),
+    "error that getattr swallows": (
+        "a = jnp.ones(1)\nf = lambda x: x * getattr(a, 'device', jax.devices()[2]).id",
+        "a = jax.device_put(a, jax.devices()[1])",
+    ),
+    "error inside a scan": (
+        "a = jnp.ones(2)\nf = lambda x: lax.scan(lambda c, _: (c * np.array_equal(a, [1, 1]), 0), x, length=1)[0]",
+        "a = a + 1",
+    ),
+    "mask error caught inside": (
+        "m = jnp.array([True, False, True])\ndef f(x):\n try: return x * jnp.ones(3)[m].sum()\n"
+        " except IndexError: return x",
+        "m = m | True",
+    ),
+    "text of an array": ("a = jnp.array(2)\nf = lambda x: x * {'2': 2, '3': 3}.get(f'{a}', 0)", "a = a + 1"),
+    "array of a class through asarray": (
+        "class C: a = jnp.ones(3)\nf = lambda x: x * C.a * np.asarray(jnp.asarray(C.a)).max()",
+        "C.a = C.a + 1",
+    ),
+    "array of a class through T": (
+        "class C: a = jnp.ones(3)\nf = lambda x: x * C.a * max(C.a.T.tolist())",
+        "C.a = C.a + 1",
+    ),
+    "id of an object in a loop": (
+        "cs = [types.SimpleNamespace(w=jnp.ones(3))]\nt = {id(cs[0]): 2}\n"
+        "f = lambda x: sum(x * c.w * t.get(id(c), 7) for c in cs)",
+        "kept = cs[0]; cs[0] = types.SimpleNamespace(w=kept.w)",
+    ),
     "singledispatch": (
         "g = functools.singledispatch(lambda v: 2)\nf = lambda x: x * g(1)",
         "g.register(int, lambda v: 3)",
@@ -181,6 +292,38 @@ def test_jaxs_own_caches_do_not_serve_a_retrace(call):
     for k in (2, 3, 4):
         cell["k"] = k
         assert_close(stable_jit(cell["f"])(x), run_cell(source, k=k)["f"](x))
+
+
+def test_a_swallowed_error_about_a_scalar_argument_makes_it_static():
+    def f(x, n):
+        return x * np.array_equal(n + 1, 3)
+
+    assert_close([stable_jit(f)(X, n) for n in (2, 3)], [f(X, n) for n in (2, 3)])
+
+
+def test_printing_a_captured_array_leaves_it_an_input(capsys, caplog):
+    def make(w):
+        def shown(x):
+            print(w, f"w is {w}")
+            logging.getLogger("example").warning("%s", w)
+            return x * w
+
+        return shown
+
+    assert_settles(lambda w: stable_jit(make(w))(X), lambda w: X * w, random_vectors(), untraced="shown")
+
+
+def test_a_cell_that_has_only_moved_is_a_hit():
+    def wave_below(comments):
+        return run_cell("# a comment\n" * comments + "def wave(x):\n return sum(map(lambda y: y * 2, [x]))")["wave"]
+
+    assert_settles(lambda n: stable_jit(wave_below(n))(X), lambda n: X * 2, range(3), untraced="wave")
+
+
+def test_a_copied_jit_function_is_not_stale():
+    cell = run_cell("import copy\nk = 2\ng = copy.deepcopy(jax.jit(lambda x: x * k))\nf = lambda x: g(x)")
+    for cell["k"] in (2, 3):
+        assert_close(stable_jit(cell["f"])(X), X * cell["k"])
 
 
 def test_relative_import_that_shares_a_name_with_a_library(tmp_path, monkeypatch):

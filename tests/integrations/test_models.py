@@ -388,3 +388,69 @@ def test_only_the_first_step_of_a_new_train_state_is_traced():
             third = fast(second)
         assert not traced
         assert_close(third.params, descend(descend(first)).params)
+
+
+def test_nnx_variable_that_holds_containers(wrap):
+    def bump(variable):
+        variable["count"] = variable["count"] + 1
+        variable["nested"][0] += 2
+
+    variable = nnx.Variable({"count": jnp.zeros(()), "nested": [jnp.zeros(())]})
+    fast = wrap(bump)
+    for _ in range(3):
+        fast(variable)
+    assert_close(variable.get_value(), {"count": 3.0, "nested": [6.0]})
+
+
+@pytest.mark.parametrize("options", [{}, dict(reduce_fn=lambda total, y: total + y, init_fn=lambda: 0.0)])
+def test_nnx_sow(wrap, options):
+    class Probe(nnx.Module):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", x * 2, **options)
+
+    ours, eager, fast = Probe(), Probe(), wrap(lambda model, x: model(x))
+    for n in range(3):
+        fast(ours, X + n), eager(X + n)
+    assert_close(ours.seen.get_value(), eager.seen.get_value())
+
+
+def test_nnx_context_managers_are_part_of_the_key():
+    fast = stable_jit(lambda: jnp.asarray(nnx.using_eager_sharding()))
+    for setting in (False, True, False):
+        with nnx.use_eager_sharding(setting):
+            assert_close([fast(), fast()], [setting] * 2)
+
+
+def test_nnx_modules_in_a_cycle(wrap):
+    class Part(nnx.Module):
+        def __init__(self):
+            self.weight, self.peer = nnx.Param(jnp.float32(2)), nnx.data(None)
+
+    def double_peer(part, times):
+        part.peer.weight[...] *= len(range(times)) * part.weight[...]
+        return part
+
+    first, second = Part(), Part()
+    first.peer, second.peer = second, first
+    assert wrap(double_peer)(first, 2) is first
+    assert_close(second.weight[...], 8.0)
+
+
+@pytest.mark.parametrize("settings", [(2.0, 0.5), [[2.0], 0.5], {"scale": 2.0, "shift": 0.5}])
+def test_equinox_does_not_train_numbers_in_containers(settings):
+    class Affine(eqx.Module):
+        w: jax.Array
+        settings: object
+
+    def loss(model):
+        scale, shift = jax.tree.leaves(model.settings)
+        return (model.w * scale + shift).sum()
+
+    def step(model):
+        return eqx.apply_updates(model, eqx.filter_grad(loss)(model))
+
+    model = Affine(jnp.ones(3), settings)
+    for function in (step, lambda model: model):
+        result = stable_jit(function)(model)
+        assert_close(result, function(model))
+        assert list(map(type, jax.tree.leaves(result.settings))) == [float, float]

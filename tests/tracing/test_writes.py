@@ -3,8 +3,12 @@
 import collections
 import contextvars
 import copy
+import functools
+import itertools
 import queue
 import textwrap
+import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -256,6 +260,61 @@ WRITES = {
         agent = Agent()
         call, state = (lambda x: agent.step(x)), (lambda: vars(agent))
     """,
+    "super and a decorator": """
+        def logged(method):
+            @functools.wraps(method)
+            def wrapper(*args, **kwargs):
+                return method(*args, **kwargs)
+            return wrapper
+        class Base:
+            def __init__(self):
+                self.w, self.log = ONES, []
+            @logged
+            def update(self, x):
+                self.w = self.w + x
+        class Logging(Base):
+            @logged
+            def update(self, x):
+                super().update(x)
+                self.log.append(self.w)
+        model = Logging()
+        def step(x):
+            model.update(x)
+        call, state = wrap(step), (lambda: vars(model))
+    """,
+    "object that a callback holds": """
+        class Trainer:
+            def __init__(self):
+                self.w, self.seen = ONES, []
+            def note(self, value):
+                self.seen.append(np.asarray(value))
+            def step(self, x):
+                self.w = self.w + x
+                jax.debug.callback(self.note, self.w)
+        trainer = Trainer()
+        call, state = wrap(trainer.step), (lambda: jax.effects_barrier() or vars(trainer))
+    """,
+    "lists of objects in a loop": """
+        layers, table = [types.SimpleNamespace(w=ONES * n, seen=[]) for n in (1, 2)], {}
+        def step(x):
+            for layer in layers:
+                x = x * layer.w
+                layer.seen.append(x)
+            table.setdefault("out", []).append(x)
+        call, state = wrap(step), (lambda: ([layer.seen for layer in layers], table))
+    """,
+    "constant between new keys": """
+        row = {}
+        def step(x):
+            row["loss"], row["split"], row["norm"] = x.sum(), "train", x.max()
+        call, state = wrap(step), (lambda: (list(row), row))
+    """,
+    "constant array": """
+        box = types.SimpleNamespace()
+        def step(x):
+            box.rate = jnp.asarray(0.1, jnp.float32)
+        call, state = wrap(step), (lambda: (box.rate, isinstance(box.rate, jax.Array)))
+    """,
     "target network": """
         nets = types.SimpleNamespace(online={"w": ONES}, target=None)
         def step(x):
@@ -304,7 +363,74 @@ def test_write_lands_after_every_call(load, wrap, name):
     assert_like_eager(load, WRITES[name], wrap, random_vectors(6), warm_up=2)
 
 
+EPISODES = """
+    env = types.SimpleNamespace(t=0, done=False, halves=0, steps=[], events=[])
+    @wrap
+    def step(x):
+        env.t += 1
+        env.done = env.t >= 4
+        env.steps.append(env.t)
+        if env.t % 2 == 0:
+            env.halves += 1
+            env.events.append("even")
+        return x * {}
+    def call(x):
+        if env.done:
+            env.t, env.done = 0, False
+        return step(x)
+    state = lambda: vars(env)
+"""
+
+
+@pytest.mark.parametrize("use", ["env.t", "len(range(env.t))"])
+def test_constants_that_follow_from_a_counter_are_written_on_every_call(load, wrap, use):
+    assert_like_eager(load, EPISODES.format(use), wrap, random_vectors(13), warm_up=9)
+
+
+def test_a_trace_counter_ahead_of_a_comparison_still_counts_traces():
+    config, traces = types.SimpleNamespace(n=0), []
+    fast = js.stable_jit(lambda x: (traces.append(1), x * config.n if config.n < 99 else x)[1])
+    for config.n in range(6):
+        fast(X)
+    assert len(traces) == 2
+
+
 ON_SOME_PATHS = {
+    "object that others hold too": """
+        first = {"w": ONES}
+        nets = types.SimpleNamespace(online={"w": 2 * ONES}, best=first)
+        def step(x):
+            if x[0] > 0:
+                nets.best = nets.online
+            nets.online["w"] = nets.online["w"] + x
+        call, state = wrap(step), (lambda: (vars(nets), nets.best is first, nets.best is nets.online))
+    """,
+    "new dict": """
+        first = {"w": ONES}
+        nets = types.SimpleNamespace(params=first)
+        def step(x):
+            if x[0] > 0:
+                nets.params = {"w": nets.params["w"] + x}
+        call, state = wrap(step), (lambda: (vars(nets), nets.params is first))
+    """,
+    "new dict in a loop": """
+        nets = types.SimpleNamespace(params={"w": ONES})
+        def step(x):
+            while nets.params["w"][0] < x[2]:
+                nets.params = {"w": nets.params["w"] + 0.4}
+        call, state = wrap(step), (lambda: vars(nets))
+    """,
+    "step at which it was best": """
+        run = types.SimpleNamespace(n=0, best=jnp.float32(-9), at=0)
+        def step(x):
+            run.n += 1
+            rate = 1 / run.n
+            if x[0] > run.best:
+                run.best, run.at = x[0], run.n
+                rate *= 2
+            return x * rate
+        call, state = wrap(step), (lambda: vars(run))
+    """,
     "best so far": """
         best = types.SimpleNamespace(score=jnp.float32(-9), x=ONES)
         def step(x):
@@ -469,6 +595,54 @@ def test_writes_past_the_budget_of_the_walk_land(monkeypatch):
     assert_close(counters[-1][-1].total, 4 * X)
 
 
+HIDING_PLACES = {
+    "cache": lambda counter: functools.cache(lambda: counter),
+    "proxy": lambda counter: (lambda proxy: lambda: proxy)(weakref.proxy(counter)),
+    "iterator": lambda counter: (lambda again: lambda: next(again))(itertools.cycle([counter])),
+    "long list": lambda counter: (lambda all: lambda: all[-1])([Counter() for _ in range(150)] + [counter]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::jaxstable.RecompileWarning")
+@pytest.mark.parametrize("name", HIDING_PLACES)
+def test_an_object_behind_an_obstacle_is_written(monkeypatch, name):
+    monkeypatch.setenv("JAXSTABLE_MAX_WALK", "100")
+    counter = Counter()
+    find = HIDING_PLACES[name](counter)
+    find()
+
+    def add(x):
+        found = find()
+        found.total = found.total + x
+
+    for _ in range(3):
+        js.stable_jit(add)(X)
+    assert_close(counter.total, 3 * X)
+
+
+def test_a_write_through_globals_lands():
+    namespace = {}
+    exec("def f(x): globals()['last'] = x * 2", namespace)
+    js.stable_jit(namespace["f"])(X)
+    assert_close(namespace["last"], 2 * X)
+
+
+def test_a_counter_advances_past_the_users_exception():
+    job = types.SimpleNamespace(n=0)
+
+    @js.stable_jit
+    def fail_once(x):
+        job.n += 1
+        if job.n == 2:
+            raise ValueError("second")
+        return x * job.n
+
+    fail_once(X)
+    with pytest.raises(ValueError, match="second"):
+        fail_once(X)
+    assert_close(fail_once(X), 3 * X)
+
+
 @pytest.mark.parametrize("method", ["lower", "eval_shape", "precompile"])
 def test_stages_write_nothing(method):
     counter = Counter()
@@ -539,7 +713,7 @@ def test_a_write_under_another_transformation_is_refused(wrap, outer):
     fast = wrap(counter.add)
     for _ in range(3):  # so that the quickest route is tried too
         fast(X)
-    with pytest.raises(js.ControlFlowError, match="`self`.*stable_jit around the outermost"):
+    with pytest.raises(js.ControlFlowError, match=r"`self`.*stable_jit around the outermost"):
         outer(lambda x: fast(x))(X)
     assert_close(counter.total, 3 * X)
 

@@ -7,7 +7,7 @@ from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import BRANCH, ITEM, METADATA, Source, Step
 from jaxstable.capture.usage import WHOLE
-from jaxstable.capture.walk import functions
+from jaxstable.capture.walk import passing
 from jaxstable.capture.walk.state import MAX_DEPTH, Walk
 from jaxstable.compat import pytrees
 
@@ -20,7 +20,7 @@ def add_arguments(
     def add(root: Node, key: int | str, label: str) -> None:
         node = walk.new_child(root, Step(ITEM, key), root.value[key], label)
         if kinds.kind_of(node.value) is Kind.OBJECT and not pytrees.is_node_class(type(node.value)):
-            functions.pass_argument(walk, callee, key, walk.classify(node))
+            passing.pass_argument(walk, callee, key, walk.classify(node))
         elif key in static:
             walk.demand(walk.classify(node), WHOLE)
         else:

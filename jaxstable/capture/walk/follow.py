@@ -2,8 +2,8 @@
 
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, CONTENTS, ITEM, Step
-from jaxstable.capture.usage import WHOLE, Usage, Use
-from jaxstable.capture.walk import functions, hidden, instances, libraries
+from jaxstable.capture.usage import EACH, WHOLE, Usage, Use
+from jaxstable.capture.walk import functions, hidden, instances, libraries, modules, passing
 from jaxstable.capture.walk.state import Demand, Walk
 
 _ARRAY_METADATA = frozenset({"shape", "ndim", "size"})
@@ -12,14 +12,20 @@ _REDUCTIONS = frozenset({"dot", "max", "mean", "sum"})
 
 
 def finish(walk: Walk) -> None:
+    _follow_all(walk)
+    hidden.settle_opaque(walk)
+    _follow_all(walk)
+    walk.opaque.clear()  # those behind an obstacle need no verdict
+    if walk.is_over_budget:
+        walk.snapshot.over_budget = True
+        walk.refuse(None, f"it can reach more than {walk.max_objects:,} objects")
+
+
+def _follow_all(walk: Walk) -> None:
     while walk.queue:
         demand = walk.queue.popleft()
         if walk.can_afford(demand.node):
             _follow(walk, demand)
-    hidden.settle_opaque(walk)
-    if walk.is_over_budget:
-        walk.snapshot.over_budget = True
-        walk.refuse(None, f"it can reach more than {walk.max_objects:,} objects")
 
 
 def _follow(walk: Walk, demand: Demand) -> None:
@@ -30,7 +36,7 @@ def _follow(walk: Walk, demand: Demand) -> None:
     for alias in usage.aliases:
         walk.demand(node, alias, user)
     for name, key in usage.passed_to:
-        functions.pass_argument(walk, functions.resolve(walk, user, name), key, node)
+        passing.pass_argument(walk, passing.resolve(walk, user, name), key, node)
     kind = node.kind
     if kind is Kind.KEYED:
         hidden.use_keyed(walk, node)
@@ -45,11 +51,11 @@ def _follow(walk: Walk, demand: Demand) -> None:
     elif kind in (Kind.IDENTITY, Kind.KNOWN):
         libraries.use_known(walk, demand)
     elif kind is Kind.MODULE:
-        functions.use_module(walk, demand)
+        modules.use_module(walk, demand)
     elif kind is Kind.FUNCTION:
         functions.use_function(walk, demand)
     elif kind is Kind.METHOD:
-        functions.use_method(walk, demand)
+        passing.use_method(walk, demand)
     elif kind is Kind.OBJECT:
         instances.use_object(walk, demand)
     elif kind is Kind.CELL:
@@ -69,7 +75,7 @@ def _use_leaf(node: Node, usage: Usage) -> None:
 def _is_staged(node: Node, step: Step) -> bool:
     """Whether reading this part gives Python none of the array's data."""
     if node.kind is Kind.ARRAY:
-        return step.key in _STAGED_ATTRIBUTES if step.how == ATTR else step != ALL_ITEMS
+        return step.key in _STAGED_ATTRIBUTES if step.how == ATTR else step not in (ALL_ITEMS, EACH)
     return step.how == ATTR and step.key in _ARRAY_METADATA
 
 

@@ -1,11 +1,15 @@
 """Objects that the walk does not look into: those whose state is hidden from Python, and those of `key_by`."""
 
 import array
+import functools
 import gc
+import inspect
 import queue
 import random
 import types
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +21,7 @@ from jaxstable.capture.usage import CALLED, WHOLE
 from jaxstable.capture.walk import installed
 from jaxstable.capture.walk.state import Walk
 
+MEMOISED = type(functools.cache(len))
 _CONSUMABLE = (
     Iterator,
     queue.SimpleQueue,
@@ -48,20 +53,37 @@ def use_opaque(walk: Walk, node: Node) -> None:
     if issubclass(cls, _CONSUMABLE):
         walk.snapshot.consumable = node
         walk.refuse(node, f"is a {cls.__name__}, which changes when it is used")
-    elif walk.is_first_read(node):
+    if walk.is_first_read(node):
         walk.opaque.append(node)
-        if callable(node.value) and node.is_installed_data:
+        if callable(node.value) and node.is_remote:
             installed.look_inside(walk, node.value)
 
 
 def settle_opaque(walk: Walk) -> None:
     """Once all code has been read, it is known which of them the user's own code names."""
     for node in walk.opaque:
-        if _is_only_a_librarys(walk, node):
+        if not issubclass(type(node.value), _CONSUMABLE) and _is_only_a_librarys(walk, node):
             node.kind, node.fixed = Kind.KEYED, True
-        else:
-            walk.refuse(node, f"is a {type(node.value).__name__}, whose state is hidden from Python")
-    walk.opaque.clear()
+            continue
+        walk.refuse(node, f"is a {type(node.value).__name__}, whose state is hidden from Python")
+        # There is no guard now. But it may hand out objects that the code writes to, and those must be watched.
+        if (
+            (walk.snapshot.may_write or inspect.isgenerator(node.value))
+            and not walk.is_for_branch
+            and not node.is_remote
+        ):
+            held = walk.new_child(node, Step(READ, objects_inside), objects_inside(node.value))
+            held.is_detached = held.is_remote = True
+            walk.demand(walk.classify(held), WHOLE)
+
+
+def objects_inside(opaque: Any) -> tuple:
+    if type(opaque) in weakref.ProxyTypes:
+        return (opaque.__reduce_ex__.__self__,)
+    held = gc.get_referents(opaque)
+    if type(opaque) is MEMOISED:  # its table is its own, and only the results are handed out
+        held = [item for each in held for item in (each.values() if type(each) is dict else [each])]
+    return tuple(each for each in held if not callable(each))
 
 
 def _is_only_a_librarys(walk: Walk, node: Node) -> bool:
@@ -71,7 +93,7 @@ def _is_only_a_librarys(walk: Walk, node: Node) -> bool:
         return False
     if step.how == MEMBER:  # of the user's class. A library builds these, as pydantic does its validator
         return step.key.startswith("__") and origins.is_third_party_class(type(node.value))
-    if node.is_installed_data:
+    if node.is_remote:
         return callable(node.value) or _is_native_handle(node.value)
     return origins.is_third_party_class(type(holder.value)) and _is_native_handle(node.value)
 

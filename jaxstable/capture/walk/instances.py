@@ -25,9 +25,9 @@ from jaxstable.capture.sources import (
     SLOT,
     Step,
 )
-from jaxstable.capture.usage import CALLED, WHOLE, Usage, Use
+from jaxstable.capture.usage import CALLED, EACH, RETURNED, SUPER, WHOLE, Usage, Use
 from jaxstable.capture.values import MISSING
-from jaxstable.capture.walk import arguments, functions
+from jaxstable.capture.walk import arguments, functions, passing
 from jaxstable.capture.walk.state import ARRAYS_PER_OBJECT, Demand, Walk
 from jaxstable.compat import jits
 from jaxstable.compat.classes import JitFunction
@@ -46,12 +46,12 @@ def use_object(walk: Walk, demand: Demand) -> None:
     cls, uses = type(node.value), usage.reading_uses
     if cls is types.MethodType and not usage.parts:
         function = walk.read_child(node, FUNC)
-        functions.call_with_self(walk, function, walk.read_child(node, SELF, None if node.depth else "self"))
+        passing.call_with_self(walk, function, walk.read_child(node, SELF, None if node.depth else "self"))
     elif cls in (functools.partial, jax.tree_util.Partial) and uses == {Use.CALLED} and not usage.parts:
         callee = walk.read_child(node, PARTIAL_FUNC)
         walk.demand(callee, CALLED)
-        functions.pass_bound_arguments(walk, node, PARTIAL_ARGS, callee)
-        functions.pass_bound_arguments(walk, node, PARTIAL_KEYWORDS, callee)
+        passing.pass_bound_arguments(walk, node, PARTIAL_ARGS, callee)
+        passing.pass_bound_arguments(walk, node, PARTIAL_KEYWORDS, callee)
     elif uses - {Use.CALLED} or not kinds.has_plain_attributes(node.value):
         _read_whole(walk, node)
         if cls is JitFunction:
@@ -60,8 +60,7 @@ def use_object(walk: Walk, demand: Demand) -> None:
         if uses:
             _use_call(walk, node)
         for step, part in usage.parts.items():
-            use_part = _use_item if step.how == ITEM else _use_attribute
-            if not use_part(walk, node, step, part, user):
+            if not _use_part(walk, node, step, part, user):
                 _read_whole(walk, node)
 
 
@@ -77,13 +76,24 @@ def _use_call(walk: Walk, node: Node) -> None:
     cls = type(node.value)
     method = objects.class_attribute(cls, "__call__")
     if type(method) is types.FunctionType and not origins.is_trusted_function(method):
-        functions.call_with_self(walk, walk.child(walk.known(cls), Step(ATTR, "__call__"), method, fixed=True), node)
+        passing.call_with_self(walk, walk.child(walk.known(cls), Step(ATTR, "__call__"), method, fixed=True), node)
     else:
         _read_whole(walk, node)
 
 
+def _use_part(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
+    """Returns False if code that we cannot follow may run, as do the functions for each kind of part."""
+    if step == SUPER:
+        return _use_super(walk, node, usage, user)
+    if step == EACH and type(node.value) in (list, tuple, collections.deque):
+        _read_whole(walk, node, usage, user)
+        return True
+    if step.how == ITEM:
+        return _use_item(walk, node, step, usage, user)
+    return step.how == ATTR and _use_attribute(walk, node, step, usage, user)
+
+
 def _use_item(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
-    """Follow one item. Returns False if code that we cannot follow may run."""
     cls = type(node.value)
     if step == ALL_ITEMS:  # a computed key, which in a sequence could be a slice
         if cls not in (dict, *_TALLIES):
@@ -103,13 +113,18 @@ def _use_item(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | Non
 
 
 def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node | None) -> bool:
-    """Follow one attribute. Returns False if code that we cannot follow may run."""
     value, name = node.value, step.key
     cls = type(value)
     layout = known_layout(cls)
     if name in _WRITE_ONLY_METHODS.get(cls, ()):
         node.note_write(ALL_ITEMS)
+        if cls is collections.deque:
+            walk.read_child(node, Step(SLOT, "maxlen"), fixed=True)
         return usage.uses == {Use.CALLED} or Use.WHOLE in usage.uses
+    is_only_called = usage.uses == {Use.CALLED} and not usage.aliases and not usage.passed_to
+    if cls is dict and is_only_called and usage.parts.keys() == {RETURNED}:
+        _read_whole(walk, node, usage.parts[RETURNED], user)
+        return True
     member = objects.class_attribute(cls, name)
     if name in layout.slots:
         step = Step(SLOT, name)
@@ -118,7 +133,7 @@ def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node 
     elif type(member) is property and not usage.is_written:
         holder = walk.child(walk.known(cls), step, member, fixed=True)
         # What the getter returns escapes from it, and so is read whole.
-        functions.call_with_self(walk, walk.read_child(holder, Step(ATTR, "fget"), fixed=True), node)
+        passing.call_with_self(walk, walk.read_child(holder, Step(ATTR, "fget"), fixed=True), node)
         return True
     elif layouts.step_to_callee(type(member)) is not None and layout.has_dict:
         return _use_wrapped_method(walk, node, step, usage)
@@ -138,19 +153,36 @@ def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node 
     return True
 
 
+def _use_super(walk: Walk, node: Node, usage: Usage, user: Node | None) -> bool:
+    """Follow `super().method(...)`. Returns False for any other use of `super()`."""
+    if user is None or usage.reading_uses or usage.aliases or usage.passed_to:
+        return False
+    own_class = functions.free_variable(walk, user, user.value.__code__.co_freevars.index("__class__")).value
+    order = type(node.value).__mro__
+    bases = order[order.index(own_class) + 1 :] if own_class in order else ()
+    for method, part in usage.parts.items():
+        owner = next((base for base in bases if method.key in vars(base)), None)
+        if owner is None or type(vars(owner)[method.key]) is not types.FunctionType or part.parts:
+            return False
+        for base in bases[: bases.index(owner) + 1]:  # one before the owner could get a method of that name
+            function = walk.read_child(walk.known(base), method, fixed=True)
+        passing.call_with_self(walk, function, node)
+    return True
+
+
 def _use_wrapped_method(walk: Walk, node: Node, step: Step, usage: Usage) -> bool:
     """One that is behind a wrapper of ours. Binding it is slow, so the guard looks at the class instead."""
     if usage.parts or usage.is_written or step.key in objects.instance_dict(node.value):
         return False
     walk.read_child(walk.read_child(node, DICT, fixed=True), Step(ITEM, step.key))  # it must stay absent
-    functions.call_with_self(walk, walk.read_child(walk.known(type(node.value)), step, fixed=True), node)
+    passing.call_with_self(walk, walk.read_child(walk.known(type(node.value)), step, fixed=True), node)
     return True
 
 
 def _read_whole(
     walk: Walk, node: Node, item_usage: Usage = WHOLE, user: Node | None = None, only: Step | None = None
 ) -> None:
-    """Guard every part. The items of a mapping are used as `item_usage` says, or just the one at `only`."""
+    """Guard every part. The items are used as `item_usage` says, or just the one at `only`."""
     if not walk.is_first_read((node, item_usage, user, only)):
         return
     value = node.value
@@ -187,7 +219,10 @@ def _is_too_large(walk: Walk, node: Node, layout: Layout) -> bool:
     if size <= walk.max_objects:
         return False
     items = layout.base.values(node.value) if layout.is_mapping else layout.base.__iter__(node.value)
-    return size > walk.max_objects * ARRAYS_PER_OBJECT or not values.is_array(next(iter(items)))
+    first = next(iter(items))
+    if walk.snapshot.may_write and objects.is_mutable(first):  # the walk goes on, to watch them
+        return size > walk.max_objects * walk.overdraft
+    return size > walk.max_objects * ARRAYS_PER_OBJECT or not values.is_array(first)
 
 
 def _is_flat(node: Node) -> bool:
@@ -223,5 +258,7 @@ def _read_contents(walk: Walk, demand: Demand, only: Step | None) -> None:
             entry = walk.entry(node, step.key, position, part)
             if only is None or step == only:
                 walk.demand(entry, item_usage, user)
+        elif step.how == ITEM and item_usage is not WHOLE:
+            walk.demand(walk.child(node, step, part), item_usage, user)
         else:
             walk.demand(walk.child(node, step, part, fixed=layout.base in (set, frozenset)), WHOLE)

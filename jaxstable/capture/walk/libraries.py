@@ -13,7 +13,7 @@ from jaxstable import origins
 from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, READ, Step
+from jaxstable.capture.sources import ATTR, GLOBALS, READ, Step
 from jaxstable.capture.usage import WHOLE, Use
 from jaxstable.capture.walk import classes, functions, installed
 from jaxstable.capture.walk.state import Demand, Walk
@@ -60,13 +60,15 @@ def _note_builtin(walk: Walk, demand: Demand) -> None:
     value, snapshot = found_at.value, walk.snapshot
     snapshot.evaluates_early |= value is jax.ensure_compile_time_eval or value is jax.core.eval_context
     caller = None if user is None else user.value.__code__.co_name
-    snapshot.reads_types |= value is type and caller not in (None, "__repr__", "__str__")
+    snapshot.reads_types |= value is type and caller not in ("__repr__", "__str__")
     if user is not None and functions.is_installed(user):
         if value is globals or value is eval:
             installed.read_namespace(walk, user.value.__globals__)
         return
     if id(value) in _REFLECTION_IDS and not (value is locals and _is_librarys_locals_call(user)):
         walk.refuse(found_at, "gives access to variables that the code does not name")
+        if value is globals and user is not None:
+            walk.namespace(user, GLOBALS).whole = True  # so that any write to them is seen
     # What `__hash__` returns goes to a dict or set, whose keys are never copied.
     if (value is id or value is hash) and caller != "__hash__":
         walk.sees_addresses = True
@@ -101,7 +103,7 @@ def _use_installed_module(walk: Walk, demand: Demand) -> None:
         elif step.key in namespace or part.is_written:
             installed.use_global(walk, namespace, step.key, part, user, trusts_definitions=is_from_library)
         else:  # a submodule that is yet to be imported, or what the module's `__getattr__` makes
-            walk.snapshot.unimported.add(f"{module.__name__}.{step.key}")
+            walk.snapshot.note_import(f"{module.__name__}.{step.key}")
             walk.demand(attribute(walk, walk.known(module), step.key), part, user)
     if usage.reading_uses:
         installed.read_namespace(walk, namespace)

@@ -20,8 +20,8 @@ from jaxstable.compat.classes import TraceState
 MAX_DEPTH = 200
 # Arrays are cheap to guard and dear to retrace, so they take less of the budget.
 ARRAYS_PER_OBJECT = 10
-# Past an obstacle, this many demands on installed packages are still followed.
-_INSTALLED_ALLOWANCE = 500
+# Past an obstacle, this many objects that are `is_remote` are still followed.
+_REMOTE_ALLOWANCE = 500
 
 
 class Demand(NamedTuple):
@@ -54,7 +54,7 @@ class Walk:
         self._unnamed: dict[str, list[Callable[[], None]]] = {}
         self._read: set[object] = set()
         self._budget = max_objects * ARRAYS_PER_OBJECT
-        self._installed_allowance = _INSTALLED_ALLOWANCE
+        self._remote_allowance = _REMOTE_ALLOWANCE
         self._demanded: set[tuple[Node, Usage, Node | None]] = set()
         # Nodes by the id of their value. A dict of globals may be in all three.
         self._objects: dict[int, Node] = {}
@@ -70,9 +70,11 @@ class Walk:
         """Whether to follow a demand. Once there can be no guard, that serves only to find what the code writes."""
         if node.stateful or not node.is_counted:  # or their updates would be lost
             return True
-        if node.is_installed_data and (self.snapshot.obstacle or self.is_over_budget):
-            self._installed_allowance -= 1
-            return self._installed_allowance > 0
+        if node.is_remote and (self.snapshot.obstacle or self.is_over_budget):
+            cost = len(node.value) + 1 if type(node.value) in (list, tuple, dict) else 1
+            is_affordable = cost <= self._remote_allowance
+            self._remote_allowance -= cost if is_affordable else 0
+            return is_affordable
         overdraft = self.overdraft if self.snapshot.may_write else 0
         return self._budget >= -overdraft * self.max_objects * ARRAYS_PER_OBJECT
 
@@ -197,7 +199,7 @@ class Walk:
             serial = self._known_names[name] = self._known_names.get(name, -1) + 1
             label = "" if type(value) is dict else getattr(value, "__name__", type(value).__name__)
             node = self._known[id(value)] = self.new_root(sources.start(sources.KNOWN, (name, serial)), value, label)
-            node.kind, node.fixed, node.is_installed_data = Kind.KNOWN, True, _is_installed(value)
+            node.kind, node.fixed, node.is_remote = Kind.KNOWN, True, _is_installed(value)
         return node
 
     def demand_class_of(self, value: object) -> None:

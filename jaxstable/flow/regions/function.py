@@ -5,9 +5,10 @@ import functools
 from collections.abc import Callable, Collection
 
 import jax
+import jax.numpy as jnp
 
 from jaxstable import origins
-from jaxstable.capture import rules
+from jaxstable.capture import rules, values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.templates import Const
 from jaxstable.flow import failures, session
@@ -46,7 +47,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
     """
     current = session.current()
     region = _region_of(call, rewritten, copied_arguments or ())
-    outcomes, merge = region.explore(), region.merger()
+    outcomes, merge = region.explore(), functools.partial(region.merger(), writes_outlive=copied_arguments is not None)
     groups = grouping.group(outcomes, merge)
     where = _where_paths_part(region, groups)
     # With several endings, the writes are merged apart if they can be, so that the program has each only once.
@@ -58,6 +59,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         groups = grouping.group(outcomes, merge)
 
     outputs, code = emit.join(region.paths, write_columns + groups.columns())
+    outputs = [each if values.is_array(each) else jnp.asarray(each) for each in outputs]  # a literal must stay an array
     index, options = groups.split(outputs[len(write_columns) :])
 
     def finish(option: Option) -> object:

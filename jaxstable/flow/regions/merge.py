@@ -54,8 +54,12 @@ class Merge:
         outcomes: Sequence[Outcome],
         is_local: Callable[[object], bool],
         is_owned: Callable[[object], bool] = lambda _: False,
+        writes_outlive: bool = False,
     ) -> None:
-        """A value that `is_local` can leave only as a leaf. An object that `is_owned` may be replaced by a copy."""
+        """A value that `is_local` can leave only as a leaf. An object that `is_owned` may be replaced by a copy.
+
+        If the `writes_outlive` the trace, the caller could tell a merged object in them from the one that it replaces.
+        """
         self.construct = construct
         self.outcomes = outcomes
         self.kind = outcomes[0].kind
@@ -63,6 +67,8 @@ class Merge:
         self.records: list[Record] = []  # of the objects that it writes
         self._is_local = is_local
         self._is_owned = is_owned
+        self._writes_outlive = writes_outlive
+        self._is_for_the_caller = False  # what is being merged now
         self._precautions = session.current().precautions
         self._merged: dict[tuple[int, ...], Part] = {}  # by the identities of the objects, one on each path
         self._partners: list[dict[Sketch, tuple[int, ...]]] = [{} for _ in outcomes]
@@ -81,6 +87,7 @@ class Merge:
         unchanged = sketches.as_constants(record.read())
         contents = [each.writes[identity][1] if identity in each.writes else unchanged for each in self.outcomes]
         self.records.append(record)
+        self._is_for_the_caller = self._writes_outlive and not record.node.stateful
         if type(record.target) is np.ndarray:
             buffers = [{step: original_of(part) for step, part in parts.items()} for parts in contents]
             if any(journal.changed_steps(buffers[0], other) for other in buffers):
@@ -159,10 +166,12 @@ class Merge:
                 if partners.setdefault(part, key) != key:
                     raise mismatches.about(label, "is shared with another variable on one path only")
                 if (earlier := stand_ins.find(value)) is not None:
+                    if self._is_for_the_caller and earlier.construct not in self._precautions.keeps_objects:
+                        stand_ins.give_up(earlier)
                     construct, replaced = earlier.construct, replaced + earlier.replaces
                 continue
             must_be_kept = self.construct in self._precautions.keeps_objects and not self._is_owned(value)
-            if must_be_kept or id(value) in outcome.writes:
+            if must_be_kept or self._is_for_the_caller or id(value) in outcome.writes:
                 raise mismatches.about(label, "is a different object on each path, and is changed in place")
             if not self._is_owned(value):
                 replaced.append(value)

@@ -62,7 +62,7 @@ class Region:
 
     def merger(
         self, carried: Sequence[jax.Array] = (), is_owned: Callable[[object], bool] = lambda _: False
-    ) -> Callable[[Sequence[Outcome]], Merge]:
+    ) -> Callable[..., Merge]:
         """Merges outcomes of this region. Its own tracers, and those `carried` into it, can leave only as leaves."""
         own_traces = {id(path.trace) for path in self.paths} | {id(traces.trace_of(tracer)) for tracer in carried}
 
