@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -10,10 +11,9 @@ from jaxstable.cache import execution, operands, relocation, store
 from jaxstable.cache.attribution import ProgramObserver
 from jaxstable.cache.entry import Entry, Expected, Invocation
 from jaxstable.cache.functions import FunctionCache
-from jaxstable.cache.generators import GlobalGenerators
 from jaxstable.cache.guarding import Guarding, guard_for
 from jaxstable.cache.operands import Supplier
-from jaxstable.capture import kinds, walk
+from jaxstable.capture import generators, kinds, walk
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ARGS, KWARGS, Source
@@ -75,7 +75,7 @@ class Compiler:
         if snapshot.must_inline:
             return None
         self._backoff.note(snapshot)
-        generators = GlobalGenerators(snapshot)
+        global_states = _states_of_global_generators(snapshot)
         traced = self._trace(call, snapshot, traces.is_top_level())
         self._backoff.note_writes(bool(traced.recording.results.updated))
         if traced.overwrote_a_const():
@@ -90,7 +90,10 @@ class Compiler:
         inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
         if not entry.is_plain:
             inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
-        frozen = None if entry.guard is None else generators.drawn_from()
+        drawn_from = (
+            name for name, state in _states_of_global_generators(snapshot).items() if state != global_states.get(name)
+        )
+        frozen = None if entry.guard is None else next(drawn_from, None)
         return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle, frozen)
 
     def verify(self, expected: Expected, call: Call) -> None:
@@ -155,6 +158,11 @@ class Compiler:
                 function.programs.add(draft, program, settings.max_per_function())
                 store.note_programs(function)
         return program, True
+
+
+def _states_of_global_generators(snapshot: Snapshot) -> dict[str, bytes]:
+    reached = snapshot.library_modules & {"random", "numpy.random"}
+    return {name: generators.state_of(sys.modules[name]) for name in sorted(reached) if name in sys.modules}
 
 
 def _signature(traced: TracedCall) -> Signature:

@@ -23,7 +23,6 @@ _MUTATORS = frozenset({
 })  # fmt: skip
 _VARS = DottedName(True, ("vars",))
 _SUPER = DottedName(True, ("super",))
-_GETATTR = DottedName(True, ("getattr",))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -47,11 +46,11 @@ class Summary:
         self.imports: dict[str, Usage] = {}  # by the name of the module, with a dot for each level of a relative one
         self.names = frozenset(_names_in(code))
         self.tests_identity = False  # of two objects, with `is` or `id`
+        self.compares_parts = False  # the same, where both are attributes or items, as in `a.weight is b.weight`
         self.tests_types = False  # with `is True`, `is False` or a `match`
         self.formats_text = False  # with an f-string, `%` or `str.format`
         self.catches_errors = False
         self.reads_frame = False
-        self.computes_names = False  # of attributes, for `getattr`
         self.may_write = False
         self.positional = code.co_varnames[: code.co_argcount]
         self.keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
@@ -234,6 +233,8 @@ class _Simulation:
     def compare_identity(self) -> None:
         constants = [side.value for side in self.stack[-2:] if isinstance(side, _Constant)]
         self.summary.tests_identity |= not constants
+        parts = [side for side in self.stack[-2:] if isinstance(side, Usage) and side.is_part and side.name is None]
+        self.summary.compares_parts |= len(parts) == 2
         self.summary.tests_types |= any(constant is not None for constant in constants)
         use = Use.TESTED if constants == [None] else Use.WHOLE
         self.use(self.pop(), use)
@@ -365,7 +366,6 @@ class _Simulation:
             self.stack.append(self.own_super())
             return
         self.summary.reads_frame |= name == _VARS and not count
-        self.summary.computes_names |= name == _GETATTR and count > 1 and not isinstance(args[1], _Constant)
         self.summary.may_write |= "out" in keywords
         keys: list[int | str] = [*range(count - len(keywords)), *keywords]
         self.pass_on(callee, zip(keys, args))

@@ -36,9 +36,16 @@ def kind_of(value: object) -> Kind:
         return Kind.IDENTITY
     if callable(value) and origins.is_library_export(value):
         return Kind.IDENTITY
-    if cls is types.FunctionType:
-        return Kind.FUNCTION
+    if type(value) is types.FunctionType:
+        return Kind.IDENTITY if _is_installed_definition(value) else Kind.FUNCTION
     return Kind.OBJECT if objects.can_take_apart(value) else Kind.OPAQUE
+
+
+def _is_installed_definition(function: types.FunctionType) -> bool:
+    """Such as a method, or a function in a registry. It is made once, so its identity is all that a guard needs."""
+    if function.__closure__ or "<locals>" in function.__code__.co_qualname:
+        return False
+    return origins.is_library_function(function) and not origins.is_trusted_function(function)
 
 
 def is_builtin_tree_node(value: object) -> bool:

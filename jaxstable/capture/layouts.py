@@ -120,6 +120,7 @@ COMPOSITES: dict[type, Composite] = {
     weakref.ReferenceType: Composite((Step(READ, referent),)),
     contextvars.ContextVar: Composite((Step(READ, value_in_context),)),
     types.GenericAlias: Composite((Step(ATTR, "__origin__"), _ARGUMENTS)),
+    type(Callable[[], None]): Composite((_ARGUMENTS,)),
     types.UnionType: Composite((_ARGUMENTS,)),
 }
 

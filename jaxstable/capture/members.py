@@ -37,7 +37,7 @@ def is_machinery(cls: type, name: str, member: object) -> bool:
 
 def _is_from_namedtuple(member: object) -> bool:
     function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-    if type(function) is not types.FunctionType:
+    if type(function) is not types.FunctionType or (function.__defaults__ and function.__name__ == "__new__"):
         return False
     return (
         origins.module_name_of(function).startswith("namedtuple_") or origins.module_name_of(function) == "collections"

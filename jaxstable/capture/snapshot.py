@@ -173,6 +173,9 @@ class Snapshot:
         self.lent: list[Node] = []
         self.rebound_globals: set[Node] = set()  # written and read, so all who name one must share their globals
         self.addressed: set[Node] = set()  # objects whose `id` the code may see
+        self.idle_generators: dict[
+            Node, bytes
+        ] = {}  # of installed packages, which are presumed unused, with their states
         self.oversized: set[Node] = set()  # containers with too many items to give each a node
         self.over_budget = False
         self.must_inline = False  # the call is part of a library's running method, and cannot be traced by itself

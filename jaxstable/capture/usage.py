@@ -38,11 +38,12 @@ class DottedName(NamedTuple):
 class Usage:
     """Everything that code does with one value. It may list more than really happens, and never less."""
 
-    __slots__ = ("aliases", "in_place", "name", "parts", "passed_to", "uses")
+    __slots__ = ("aliases", "in_place", "is_part", "name", "parts", "passed_to", "uses")
 
     def __init__(self, *uses: Use, name: DottedName | None = None) -> None:
         self.uses = set(uses)
         self.name = name
+        self.is_part = False  # of another value, and no variable
         self.in_place = False  # on the left of `+=` or the like
         self.parts: dict[Step, Usage] = {}  # attributes and subscripts. A computed subscript is `ALL_ITEMS`
         self.aliases: list[Usage] = []  # local variables that it is assigned to
@@ -54,6 +55,7 @@ class Usage:
             if self.name is not None and step.how == ATTR:
                 name = DottedName(self.name.is_global, (*self.name.parts, step.key))
             self.parts[step] = Usage(name=name)
+            self.parts[step].is_part = True
             if step == Step(ATTR, "setdefault"):
                 self.parts[step].part(RETURNED)
         return self.parts[step]

@@ -72,6 +72,7 @@ _INERT = (
     logging.Logger,
     logging.LoggerAdapter,
     io.TextIOBase,
+    io.BufferedWriter,
     operator.attrgetter,
     operator.itemgetter,
     type(threading.Lock()),

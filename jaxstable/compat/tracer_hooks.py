@@ -74,10 +74,20 @@ class ValueHooks(_Patches):
 
         def around_text(original: Callable) -> Callable:
             def _short_repr(tracer: jax.Array) -> str:
-                on_text(tracer, sys._getframe(_FRAMES_FROM_REPR))
+                caller = sys._getframe(_FRAMES_FROM_REPR)
+                on_text(tracer, sys._getframe(_FRAMES_FROM_REPR + 1) if caller.f_globals is globals() else caller)
                 return original(tracer)
 
             return _short_repr
+
+        def around_format(original: Callable) -> Callable:
+            def __format__(tracer: jax.Array, spec: str) -> str:
+                if spec:  # Python refuses, with an error of its own
+                    on_error(tracer)
+                    return original(tracer, spec)
+                return str(tracer)
+
+            return __format__
 
         def around_mask_error(original: Callable) -> Callable:
             def __init__(error: Exception, aval: Aval) -> None:
@@ -90,6 +100,7 @@ class ValueHooks(_Patches):
             {
                 (DynamicJaxprTracer, "_error_repr"): around_error,
                 (DynamicJaxprTracer, "_short_repr"): around_text,
+                (DynamicJaxprTracer, "__format__"): around_format,
                 (jax.errors.NonConcreteBooleanIndexError, "__init__"): around_mask_error,
             }
         )

@@ -8,7 +8,7 @@ from jaxstable.capture.rules import LibraryRule
 
 _PACKAGES = (
     "annotated_types", "attr", "attrs", "IPython", "matplotlib", "omegaconf", "pandas", "pydantic", "pydantic_core",
-    "rich", "tqdm", "treescope", "typing_extensions", "yaml",
+    "rich", "tqdm", "treescope", "typing_extensions", "wadler_lindig", "yaml",
 )  # fmt: skip
 
 

@@ -150,6 +150,9 @@ class _CallStrategy:
         if attempt.ledger.needed:
             self._history.needed.update(node.source for node in attempt.ledger.needed)
             return WalkAgain(f"Python needs the value of {names(attempt.ledger.needed)}")
+        if drawn_from := places.restore_idle_generators(request):
+            self._history.hints.draws_from_remote = True
+            return WalkAgain(f"it draws from {names(drawn_from)}")
         if (imported := places.newly_imported(request)) and request.snapshot.consumable is None:
             for name in list(sys.modules)[module_count:]:
                 places.reload_if_traced(name)

@@ -1,4 +1,4 @@
-"""What a trace has shown about the places that a function writes, and which the next walk must know."""
+"""What a trace has shown about what a function changes, and which the next walk must know."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import objects
+from jaxstable.capture import generators, objects
 from jaxstable.capture.snapshot import Kind, Node, reachable
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, MEMBER, Step
 from jaxstable.capture.values import is_tracer
@@ -53,6 +53,15 @@ def holds_input(node: Node) -> bool:
     """Whether the value, or something in it, could be an input of the program."""
     inside = reachable([node.target], lambda each: [child.target for child in each.children.values()])
     return is_number(node) or any(each.kind is Kind.ARRAY for each in inside)
+
+
+def restore_idle_generators(request: Request) -> list[Node]:
+    """Returns those that the trace drew from after all."""
+    idle = request.snapshot.idle_generators
+    used = [node for node, state in idle.items() if generators.state_of(node.value) != state]
+    for node in used:
+        generators.restore(node.value, idle[node])
+    return used
 
 
 def newly_imported(request: Request) -> list[str]:

@@ -306,8 +306,7 @@ def test_what_is_imported_is_followed(body):
 
 def test_names_and_strings_are_listed_at_any_depth():
     summary = summary_of("return a.__scales__, lambda: getattr(b, '__unit__'), [each for each in ('x', 'y')]")
-    assert summary.names >= {"__scales__", "__unit__", "x", "y"} and not summary.computes_names
-    assert summary_of("return getattr(a, b)").computes_names
+    assert summary.names >= {"__scales__", "__unit__", "x", "y"}
 
 
 # Flags
@@ -362,7 +361,7 @@ def test_flags(body, flags, is_nested):
         "return helper((b or a.config).depth)",
         "return helper(a.config, 1 if b else 2)",
         "if a.config:\n return 1",
-        "for each in a.config:\n pass",
+        "for each, other in a.config:\n pass",
     ],
 )
 def test_a_value_that_is_on_the_stack_at_a_jump_is_used_whole(body):

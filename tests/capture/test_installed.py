@@ -31,6 +31,33 @@ CHANGES = {
         "p.k = 3",
     ),
     "class attribute": ("class C:\n k = 2\n def m(s): return s.k", "x * p.C().m()", "p.C.k = 3"),
+    "inherited attribute": ("class B: k = 2\nclass C(B): pass\ndef g(x, c=C): return x * c().k", "p.g(x)", "p.C.k = 3"),
+    "static function": ("class C: act = staticmethod(jax.nn.relu)", "p.C().act(x)", "p.C.act = staticmethod(jnp.sin)"),
+    "descriptor": (
+        "class D:\n k = 2\n def __get__(s, *_): return s.k\nd = D()\nclass C: m = d",
+        "x * p.C().m",
+        "p.d.k = 3",
+    ),
+    "singledispatch": (
+        "@functools.singledispatch\ndef g(x): return 2",
+        "x * p.g(1)",
+        "p.g.register(int, lambda x: 3)",
+    ),
+    "module as a setting": (
+        "import math\nbackend = math\ndef g(): return backend.pi",
+        "x * p.g()",
+        "p.backend = p.config; p.config.pi = 3",
+    ),
+    "module that is found by name": (
+        "import importlib\ndef g(): return importlib.import_module('.config', __name__).k",
+        "x * p.g()",
+        "p.config.k = 3",
+    ),
+    "tied weights": (
+        "class C:\n def m(s): return 2 if s.a is s.b else 3\nc = C(); c.a = c.b = jnp.ones(3)",
+        "x * p.c.m()",
+        "p.c.b = jnp.ones(3)",
+    ),
     "jitted": ("k = 2\n@jax.jit\ndef g(x): return x * k", "p.g(x)", "p.k = 3"),
     "decorated": (
         "k = 2\ndef passing(h): return functools.wraps(h)(lambda *a: h(*a))\n@passing\ndef g(x): return x * k",
@@ -51,7 +78,7 @@ def test_change_is_seen_and_the_call_is_a_hit_until_then(install, name):
     namespace = {"p": install(HEADER + source, config="k = 2"), "jnp": jnp}
     exec(f"def f(x): return {expression}", namespace)
     fast, before = stable_jit(namespace["f"]), stable_jit(namespace["f"])(X)
-    assert_settles(fast, lambda _: before, [X, X], warm_up=0, untraced="f")
+    assert_settles(fast, lambda _: before, [X, X], warm_up=1, untraced=None if "by name" in name else "f")
     exec(change, namespace)
     with jax.disable_jit():
         after = namespace["f"](X)
@@ -84,6 +111,19 @@ def test_a_module_that_is_first_imported_by_the_trace(install, folder):
     assert_settles(fast, lambda x: 2 * x, random_vectors(2), untraced="f")
     sys.modules[f"{name}.late"].k = 3
     assert_close([fast(X), namespace["f"](X)], [3 * X] * 2)
+
+
+def test_a_generator_of_a_package_matters_only_if_the_call_draws_from_it(install):
+    source = (
+        "import numpy as np\nrng = np.random.default_rng(0)\ndef g(x, noisy): return x * rng.normal() if noisy else x"
+    )
+    ours, eager = install(source), install(source)
+
+    def quiet(x):
+        return ours.g(x, False)
+
+    assert_settles(stable_jit(quiet), quiet, random_vectors(2), untraced="quiet")
+    assert_settles(stable_jit(lambda x: ours.g(x, True)), lambda x: eager.g(x, True), random_vectors(), warm_up=3)
 
 
 def test_an_import_that_never_runs_costs_nothing():

@@ -229,6 +229,15 @@ CHANGES = {
         " except IndexError: return x",
         "m = m | True",
     ),
+    "format error caught inside": (
+        "a = jnp.array(2.0)\ndef f(x):\n try: return x * float(f'{a:.1f}')\n except TypeError: return x",
+        "a = a + 1",
+    ),
+    "test for a tracer": (
+        "a = jnp.ones(3)\nf = lambda x: x * (0 if isinstance(a, jax.core.Tracer) else a)",
+        "a = a + 1",
+    ),
+    "subclasses": ("class B: pass\nf = lambda x: x * len(B.__subclasses__())", "class C(B): pass"),
     "text of an array": ("a = jnp.array(2)\nf = lambda x: x * {'2': 2, '3': 3}.get(f'{a}', 0)", "a = a + 1"),
     "array of a class through asarray": (
         "class C: a = jnp.ones(3)\nf = lambda x: x * C.a * np.asarray(jnp.asarray(C.a)).max()",

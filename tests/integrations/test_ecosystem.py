@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from jaxstable import stable_jit
 
 X = jnp.arange(1.0, 4.0)
+Vector, OfWidth = Float[Array, "n"], Float[Array, "{self.width}"]
 CHECKERS = {"beartype": beartype.beartype, "jaxtyped": jaxtyping.jaxtyped(typechecker=beartype.beartype)}
 
 
@@ -24,11 +25,11 @@ def test_a_type_checker_does_not_widen_the_guard(name):
             self.history, self.scale = [], 2.0
 
         @CHECKERS[name]
-        def loss(self, p: Float[Array, " n"]):
+        def loss(self, p: Vector):
             return (p**2).sum() * self.scale
 
         @CHECKERS[name]
-        def update(self, p: Float[Array, " n"]) -> Float[Array, " n"]:
+        def update(self, p: Vector) -> Vector:
             return p - jax.grad(self.loss)(p)
 
     trainer = Trainer()
@@ -47,7 +48,7 @@ def test_a_shape_that_names_an_attribute_is_checked_again_when_that_changes():
         width = 3
 
         @CHECKERS["jaxtyped"]
-        def apply(self, x: Float[Array, " {self.width}"]):
+        def apply(self, x: OfWidth):
             return x
 
     layer = Layer()

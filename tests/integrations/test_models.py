@@ -390,10 +390,31 @@ def test_only_the_first_step_of_a_new_train_state_is_traced():
         assert_close(third.params, descend(descend(first)).params)
 
 
+@pytest.mark.parametrize(
+    "scales",
+    [(1, 3, 4, 5), (1.0, 3.0, 4.0, 5.0), tuple(map(np.float32, (1, 3, 4))), tuple(map(jnp.float32, (1, 3, 4)))],
+)
+def test_what_a_linen_interceptor_captures_is_seen(scales):
+    model, variables = nn.Dense(1), {"params": {"kernel": np.ones((3, 1)), "bias": np.ones(1)}}
+    for scale in scales:
+        with nn.intercept_methods(lambda method, args, kwargs, _: method(*args, **kwargs) * scale):
+            assert_close(stable_jit(model.apply)(variables, X), model.apply(variables, X))
+
+
+def test_an_equinox_converter_is_followed():
+    settings = {"k": 2}
+
+    class Scaled(eqx.Module):
+        value: jax.Array = eqx.field(converter=lambda value: value * settings["k"])
+
+    for settings["k"] in (2, 3):
+        assert_close(stable_jit(lambda x: Scaled(x).value)(X), X * settings["k"])
+
+
 def test_nnx_variable_that_holds_containers(wrap):
     def bump(variable):
         variable["count"] = variable["count"] + 1
-        variable["nested"][0] += 2
+        variable.get_raw_value()["nested"][0] += 2
 
     variable = nnx.Variable({"count": jnp.zeros(()), "nested": [jnp.zeros(())]})
     fast = wrap(bump)

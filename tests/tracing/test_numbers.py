@@ -88,6 +88,7 @@ NEEDS_THE_NUMBER = {
     "isinstance": lambda x, n: x * isinstance(n / 2, float) + isinstance(n + 1, numbers.Integral),
     "no array": lambda x, n: x * isinstance(n / 2, jax.Array) + eqx.is_array(n / 2) + hasattr(n / 2, "shape"),
     "type": lambda x, n: x * (type(n / 2) is float),
+    "type as a function": lambda x, n: x * (list(map(type, [n + 1])) == [int]),
     "method": lambda x, n: x * (n + 1).bit_length(),
     "try": swallowing,
     "exponent": lambda x, n: jax.grad(lambda y: (y ** (n + 2)).sum())(-x),

@@ -20,11 +20,12 @@ _OVERDRAFT = 20
 
 @dataclasses.dataclass
 class Hints:
-    """What earlier traces have shown about the places that a function writes."""
+    """What earlier traces have shown about what a function changes."""
 
     read: set[tuple[Source, Step]] = dataclasses.field(default_factory=set)  # the old value matters, though unnamed
     lent: set[Source] = dataclasses.field(default_factory=set)  # see `Snapshot.lent`
-    may_overdraw: bool = True  # to find them, the walk may go past its budget
+    draws_from_remote: bool = False  # it draws from a random generator of an installed package
+    may_overdraw: bool = True  # to find its writes, the walk may go past its budget
 
 
 def snapshot_of_call(
@@ -39,6 +40,7 @@ def snapshot_of_call(
     """All that a trace of the call can depend on. `usage` is what the wrapper does with `call.fun`."""
     hints = hints or Hints()
     walk = Walk(budget, is_for_branch=False, also_read=hints.read)
+    walk.draws_from_remote = hints.draws_from_remote
     walk.overdraft = _OVERDRAFT if hints.may_overdraw else 0
     walk.add_root(sources.FUN, call.fun, usage, name)
     callee = walk.snapshot.roots[sources.FUN] if usage is CALLED else None

@@ -22,6 +22,7 @@ from jaxstable.capture.walk.state import Demand, Walk
 from jaxstable.compat import functions as jax_functions
 
 _DESCRIPTIVE = ("__name__", "__qualname__", "__doc__", "__module__", "__annotations__")
+_MEMOS = (("functools", "dispatch_cache"), ("functools", "cache_token"))  # of `singledispatch`, from its registry
 _MAX_LABELLED_DEPTH = 8  # deeper inside a library's closures, the full label would only confuse
 
 
@@ -78,8 +79,9 @@ def read_function(walk: Walk, node: Node) -> None:
 def _read_trusted_closure(walk: Walk, node: Node) -> None:
     """Its code is trusted and not read, so it may do anything with what it holds."""
     function = node.value
-    for position in range(len(function.__closure__ or ())):
-        walk.demand(free_variable(walk, node, position), WHOLE)
+    for position, name in enumerate(function.__code__.co_freevars):
+        if (origins.module_name_of(function), name) not in _MEMOS:
+            walk.demand(free_variable(walk, node, position), WHOLE)
     for step in (DEFAULTS, KEYWORD_DEFAULTS):
         if objects.read(function, step) is not None:
             walk.demand(walk.read_child(node, step), WHOLE)
@@ -91,12 +93,10 @@ def _read_code(walk: Walk, node: Node) -> None:
     summary = summarize(code)
     snapshot.may_write |= summary.may_write
     walk.note_names(summary.names)
-    if summary.computes_names and not is_users:
-        walk.note_names(frozenset([installed.any_name_in(origins.module_name_of(function))]))
+    snapshot.tests_identity |= summary.tests_identity if is_users else summary.compares_parts
     if is_users:
         walk.named_by_user |= summary.names
         snapshot.catches_errors |= summary.catches_errors
-        snapshot.tests_identity |= summary.tests_identity
         if summary.reads_frame:
             walk.refuse(node, "calls vars(), which gives access to variables that the code does not name")
     for position, name in enumerate(code.co_freevars):

@@ -6,7 +6,6 @@ import gc
 import inspect
 import queue
 import random
-import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.capture import keys, values
+from jaxstable.capture import generators, keys, kinds, objects, values
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, MEMBER, READ, SLOT, Step
+from jaxstable.capture.sources import ATTR, ITEM, MEMBER, READ, SLOT, Step
 from jaxstable.capture.usage import CALLED, WHOLE
-from jaxstable.capture.walk import installed
 from jaxstable.capture.walk.state import Walk
 
 MEMOISED = type(functools.cache(len))
@@ -44,19 +42,24 @@ def use_keyed(walk: Walk, node: Node) -> None:
     for base in cls.__mro__:
         if not origins.is_library_class(base):
             for name, member in list(vars(base).items()):
-                if type(member) in (types.FunctionType, staticmethod, property) and name != "__init__":
-                    walk.demand(walk.read_child(walk.known(base), Step(ATTR, name), fixed=True), CALLED)
+                if kinds.is_descriptor(member) and objects.can_take_apart(member) and name != "__init__":
+                    methods = walk.read_child(walk.known(base), Step(READ, vars), fixed=True)
+                    walk.demand(walk.child(methods, Step(ITEM, name), member, f"{base.__name__}.{name}"), CALLED)
 
 
 def use_opaque(walk: Walk, node: Node) -> None:
     cls = type(node.value)
+    if node.is_remote and cls in generators.CLASSES and not walk.draws_from_remote:
+        node.kind = Kind.KEYED  # as a rule it serves to initialise something, and the trace leaves it alone
+        walk.snapshot.idle_generators[node] = generators.state_of(node.value)
+        return
     if issubclass(cls, _CONSUMABLE):
         walk.snapshot.consumable = node
         walk.refuse(node, f"is a {cls.__name__}, which changes when it is used")
     if walk.is_first_read(node):
         walk.opaque.append(node)
-        if callable(node.value) and node.is_remote:
-            installed.look_inside(walk, node.value)
+        if node.is_remote and type(node.value) is MEMOISED:
+            walk.demand(walk.known(node.value.__wrapped__), CALLED)
 
 
 def settle_opaque(walk: Walk) -> None:
@@ -91,10 +94,10 @@ def _is_only_a_librarys(walk: Walk, node: Node) -> bool:
     holder, step = member.parent, member.step
     if holder is None or (step.how in (ATTR, SLOT, MEMBER) and step.key in walk.named_by_user):
         return False
-    if step.how == MEMBER:  # of the user's class. A library builds these, as pydantic does its validator
-        return step.key.startswith("__") and origins.is_third_party_class(type(node.value))
     if node.is_remote:
         return callable(node.value) or _is_native_handle(node.value)
+    if step.how == MEMBER:  # of the user's class. A library builds these, as pydantic does its validator
+        return step.key.startswith("__") and origins.is_third_party_class(type(node.value))
     return origins.is_third_party_class(type(holder.value)) and _is_native_handle(node.value)
 
 

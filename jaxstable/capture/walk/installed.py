@@ -3,57 +3,36 @@
 Their definitions are trusted to stay in place, so those get no checks. The data that their code names does.
 """
 
-import functools
+import inspect
 import types
-
-import numpy as np
+from typing import Any
 
 from jaxstable import origins
-from jaxstable.capture import kinds, members, objects, values
+from jaxstable.capture import kinds, members, objects
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, CONTENTS, ITEM, Step
+from jaxstable.capture.sources import ATTR, ITEM, Step
 from jaxstable.capture.usage import CALLED, WHOLE, Usage
 from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk.state import Walk
+from jaxstable.compat import jits
 
-_MAX_LAYERS = 4  # of decorators around a function
-# Python and the stateless packages call these without any code that the walk reads having named them.
-_HOOKS = frozenset({"apply", "init", "setup", "update", "get", "items", "keys", "values", "_missing_"})
-# These run when a class is defined, or serve tools. A trace gets there only through code that names them.
-_ONLY_WHEN_NAMED = frozenset({"__init_subclass__", "__set_name__", "__prepare__", "__del__", "__dir__", "__repr__"})
-_PYTHONS_OWN = frozenset(
-    name for cls in (type, dict, list, set, int, complex, property, np.ndarray) for name in dir(cls) if name[:2] == "__"
-) | {
-    "__check_init__",
-    "__copy__",
-    "__enter__",
-    "__exit__",
-    "__getattr__",
-    "__jax_array__",
-    "__missing__",
-    "__next__",
-    "__post_init__",
-}
-
-
-def any_name_in(module: str) -> str:
-    """Counts as named once code of this module has computed the name of an attribute."""
-    return f"{module}.*"
+# These run when a class is defined, and would lead through most of a library.
+_DEFINE_CLASSES = ("__init_subclass__", "__set_name__", "__prepare__")
+_DESCRIPTIVE = {*members.DESCRIPTIVE, *jits.DESCRIPTIVE_ATTRIBUTES, "__name__"}
 
 
 def is_definition(name: str, value: object) -> bool:
     """Whether `def`, `class` or `import` bound this name. `activation = relu` is a setting, and may be changed."""
     if issubclass(type(value), types.ModuleType):
-        return kinds.kind_of(value) is Kind.IDENTITY
+        return kinds.kind_of(value) is Kind.IDENTITY and origins.module_name_of(value).rpartition(".")[2] == name
     if type(value).__module__ == "typing" or type(value) in (types.GenericAlias, types.UnionType):
         return not hasattr(value, "__metadata__")  # an alias for annotations
-    if not callable(value) or getattr(value, "__name__", None) != name:
-        return False
-    if issubclass(type(value), type):
-        return origins.is_library_class(value)  # type: ignore[arg-type]
-    is_librarys = type(value) is types.FunctionType and origins.is_library_function(value)
-    return is_librarys or kinds.kind_of(value) is Kind.IDENTITY
+    if isinstance(value, type):
+        return value.__name__ == name and origins.is_library_class(value)
+    if type(value) is types.FunctionType and origins.is_library_function(value):
+        return value.__name__ == name
+    return callable(value) and kinds.kind_of(value) is Kind.IDENTITY and getattr(value, "__name__", None) == name
 
 
 def global_variable(walk: Walk, namespace: dict[str, object], name: str, trusts_definitions: bool = True) -> Node:
@@ -72,10 +51,12 @@ def use_global(
     trusts_definitions: bool = True,
 ) -> None:
     if (read := walk.access(walk.known(namespace), Step(ITEM, name), usage)) is not None:
-        walk.demand(global_variable(walk, namespace, name, trusts_definitions), read, user)
+        walk.demand(global_variable(walk, namespace, name, trusts_definitions and not usage.is_written), read, user)
 
 
 def use_globals_of(walk: Walk, function: types.FunctionType) -> None:
+    if "__file__" not in function.__globals__:  # it was generated, with globals of its own that nobody else can reach
+        return
     for name, usage in summarize(function.__code__).globals.items():
         if name in function.__globals__:
             use_global(walk, function.__globals__, name, usage, walk.known(function))
@@ -91,68 +72,42 @@ def read_namespace(walk: Walk, namespace: dict[str, object]) -> None:
                 use_global(walk, namespace, name, WHOLE, None)
 
 
-def read_members(walk: Walk, node: Node) -> None:
-    """Those of an installed class that the code can get at. To follow all would be to read whole libraries."""
-    cls = node.value
-    for name, member in list(vars(cls).items()):
-        if name in members.DESCRIPTIVE or members.is_machinery(cls, name, member):
-            continue
-        read = functools.partial(_read_member, walk, node, name, member)
-        if issubclass(cls, type) and name in ("__new__", "__init__"):
-            continue  # they define classes
-        if name in _HOOKS or (name in _PYTHONS_OWN and name not in _ONLY_WHEN_NAMED):
-            read()
-        else:
-            walk.when_named(name, read)
-            if not name.startswith("__"):
-                walk.when_named(any_name_in(cls.__module__), read)
+def follow_if_definition(walk: Walk, cls: type, name: str, member: object) -> bool:
+    """Follow a member of an installed class, if it needs no check. Returns whether it did."""
+    if name in _DEFINE_CLASSES or (issubclass(cls, type) and name in ("__new__", "__init__")):
+        return True
+    parts = [part for part in _code_of(member) if not members.is_generated(part) and not _is_native_code(part)]
+    if not issubclass(type(member), property) and not all(is_definition(name, part) for part in parts):
+        return False
+    for part in parts:
+        walk.demand(walk.known(part), WHOLE if isinstance(part, type) else CALLED)
+    return True
 
 
-def _read_member(walk: Walk, cls: Node, name: str, member: object) -> None:
-    if kinds.is_descriptor(member):
-        _read_method(walk, cls, name, member)
-    elif is_definition(name, member):
-        walk.demand(walk.known(member), WHOLE)
+def _code_of(member: Any) -> list[object]:
+    if issubclass(type(member), property):
+        return [part for part in (member.fget, member.fset, member.fdel) if part is not None]
+    return [member.__func__ if type(member) in (staticmethod, classmethod) else member]
+
+
+def _is_native_code(value: object) -> bool:
+    if issubclass(type(value), type) or hasattr(type(value), "cache_info"):
+        return False
+    return type(value) is types.BuiltinFunctionType or (
+        kinds.is_descriptor(value) and not objects.can_take_apart(value)
+    )
+
+
+def read_decorated(walk: Walk, node: Node) -> None:
+    """A definition that a decorator has made into some object, such as a jitted function."""
+    value = node.value
+    if not objects.can_take_apart(value):  # such as a `functools.cache`, whose results never change
+        parts = {Step(ATTR, "__wrapped__"): getattr(value, "__wrapped__", None)}
     else:
-        walk.demand(walk.read_child(cls, Step(ATTR, name), fixed=True), WHOLE)
-
-
-def _read_method(walk: Walk, cls: Node, name: str, member: object) -> None:
-    function = member.__func__ if type(member) is staticmethod else member
-    if type(function) is types.FunctionType and function.__name__ != name and not name.startswith("__"):
-        walk.demand(walk.read_child(cls, Step(ATTR, name), fixed=True), WHOLE)  # a setting that is a function
-    elif type(member) is types.FunctionType:
-        walk.demand(walk.known(member), CALLED)
-    else:
-        look_inside(walk, member)
-
-
-def look_inside(walk: Walk, decorated: object) -> None:
-    """Follow the functions in a definition that is a decorator's result, such as a jitted function or a property."""
-    for function in functions_in(decorated):
-        if not origins.is_trusted_function(function):
-            walk.demand(walk.known(function), CALLED)
-
-
-def functions_in(decorated: object) -> list[types.FunctionType]:
-    found: list[types.FunctionType] = []
-    layer = [decorated]
-    for _ in range(_MAX_LAYERS):
-        parts = [part for holder in layer for part in _parts_of_decorator(holder)]
-        found += [part for part in parts if type(part) is types.FunctionType]
-        layer = [part for part in parts if callable(part) and not _is_read_by_itself(part)]
-    return found
-
-
-def _is_read_by_itself(value: object) -> bool:
-    return type(value) is types.FunctionType and not origins.is_trusted_function(value)
-
-
-def _parts_of_decorator(holder: object) -> list[object]:
-    if type(holder) is types.FunctionType:
-        return [objects.read(cell, CONTENTS) for cell in holder.__closure__ or ()]
-    if issubclass(type(holder), type) or values.is_inert(holder):
-        return []
-    if objects.can_take_apart(holder):
-        return list(objects.contents(holder).values())
-    return [getattr(holder, "__wrapped__", None)]
+        parts = objects.contents(value)
+        walk.demand_class_of(value)
+    for step, part in parts.items():
+        if type(part) is types.FunctionType and origins.is_library_function(part):
+            walk.demand(walk.known(part), CALLED)
+        elif part is not None and step.key not in _DESCRIPTIVE and type(part) is not inspect.Signature:
+            walk.demand(walk.child(node, step, part, fixed=True), WHOLE)

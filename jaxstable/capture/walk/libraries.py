@@ -4,6 +4,7 @@ import abc
 import enum
 import importlib
 import inspect
+import pkgutil
 import sys
 import types
 
@@ -13,13 +14,14 @@ from jaxstable import origins
 from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ATTR, GLOBALS, READ, Step
+from jaxstable.capture.sources import ALL_ITEMS, ATTR, GLOBALS, READ, Step
 from jaxstable.capture.usage import WHOLE, Use
 from jaxstable.capture.walk import classes, functions, installed
 from jaxstable.capture.walk.state import Demand, Walk
 
 _REFLECTIVE_BUILTINS = (globals, locals, eval, exec, __import__)
-_REFLECTIVE_FUNCTIONS = (importlib.import_module, sys._getframe, inspect.currentframe, inspect.stack)
+_FIND_BY_NAME = (importlib.import_module, pkgutil.resolve_name)
+_REFLECTIVE_FUNCTIONS = (*_FIND_BY_NAME, sys._getframe, inspect.currentframe, inspect.stack)
 _REFLECTION_IDS = frozenset(map(id, (*_REFLECTIVE_BUILTINS, *_REFLECTIVE_FUNCTIONS)))
 _ENUM_BOOKKEEPING = frozenset({"_name_", "__objclass__", "_sort_order_", "_inverted_"})
 
@@ -64,13 +66,15 @@ def _note_builtin(walk: Walk, demand: Demand) -> None:
     if user is not None and functions.is_installed(user):
         if value is globals or value is eval:
             installed.read_namespace(walk, user.value.__globals__)
+        elif any(value is each for each in _FIND_BY_NAME):
+            walk.refuse(user, "finds modules by their names")
         return
     if id(value) in _REFLECTION_IDS and not (value is locals and _is_librarys_locals_call(user)):
         walk.refuse(found_at, "gives access to variables that the code does not name")
         if value is globals and user is not None:
             walk.namespace(user, GLOBALS).whole = True  # so that any write to them is seen
-    # What `__hash__` returns goes to a dict or set, whose keys are never copied.
-    if (value is id or value is hash) and caller != "__hash__":
+    # In these methods an address only tells objects apart, and the keys of a dict or set are never copied.
+    if (value is id or value is hash) and caller not in ("__hash__", "__eq__", "__repr__"):
         walk.sees_addresses = True
 
 
@@ -78,14 +82,24 @@ def _use_callable(walk: Walk, demand: Demand) -> None:
     node, usage, user = demand
     value, module = node.value, str(getattr(node.value, "__module__", None))
     walk.snapshot.library_modules.add(module)
-    if type(value) is types.FunctionType and not origins.is_trusted_function(value):
+    if origins.is_stateless_package(module) and (type(value) is not types.FunctionType or not _is_wrapper(value)):
+        return
+    if type(value) is types.FunctionType:
         functions.read_function(walk, node)
-    elif not origins.is_stateless_package(module) and walk.is_first_read(node):
-        installed.look_inside(walk, value)
-    if type(value) is types.FunctionType and not origins.is_stateless_package(module):
+    elif callable(value) and walk.is_first_read(node):
+        node.is_remote = True
+        installed.read_decorated(walk, node)
+    if type(value) is types.FunctionType:
         for step, part in usage.parts.items():
             if step.how == ATTR and not step.key.startswith("__") and (read := walk.access(node, step, part)):
                 walk.demand(walk.read_child(node, step, fixed=True), read, user)
+
+
+def _is_wrapper(function: types.FunctionType) -> bool:
+    """Whether a function that is named as a stateless package's may run other code than that package's."""
+    return not origins.is_trusted_function(function) or (
+        bool(function.__closure__) and not origins.is_library_export(function)
+    )
 
 
 def _is_installed(module: types.ModuleType) -> bool:
@@ -136,9 +150,11 @@ def _use_attributes(walk: Walk, node: Node, demand: Demand) -> None:
     ):
         # What a library reads of `sys` or `os` is outside the promise, as is what JAX reads there.
         for step, part in usage.parts.items():
-            submodule = vars(value).get(step.key)
-            if isinstance(submodule, types.ModuleType):
-                walk.demand(walk.known(submodule), part, user)
+            found = vars(value).get(step.key)
+            if isinstance(found, types.ModuleType) or any(found is each for each in _FIND_BY_NAME):
+                walk.demand(walk.known(found), part, user)
+            elif found is sys.modules and ALL_ITEMS in part.parts:
+                walk.refuse(user, "finds modules by their names")
         return
     for step, part in usage.parts.items():
         if step.how != ATTR or (read := walk.access(node, step, part)) is None:

@@ -57,6 +57,8 @@ def use_import(walk: Walk, function: Node, name: str, usage: Usage) -> None:
     module = sys.modules.get(name)
     if module is None:
         walk.snapshot.note_import(name)
+        if not function.is_remote:  # an optional import may succeed later
+            walk.read_child(walk.known(sys.modules), Step(ITEM, name), name, fixed=True)
     elif kinds.kind_of(module) is Kind.IDENTITY:
         walk.snapshot.library_modules.add(name)
         walk.demand(walk.known(module), usage, function)

@@ -6,7 +6,7 @@ import types
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import layouts, objects, rules
+from jaxstable.capture import layouts, objects, rules, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import (
@@ -17,6 +17,7 @@ from jaxstable.capture.sources import (
     Step,
 )
 from jaxstable.capture.usage import CALLED, WHOLE, DottedName, Use
+from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk import functions, installed, libraries, modules
 from jaxstable.capture.walk.state import Demand, Walk
 from jaxstable.compat import functions as jax_functions
@@ -58,6 +59,14 @@ def pass_argument(walk: Walk, callee: Node | None, key: int | str, argument: Nod
         argument.is_only_staged &= jax_functions.always_stages(callee.value)
     else:
         walk.demand(argument, WHOLE)
+        if callee.value is MISSING and argument.kind is Kind.ARRAY and not values.is_tracer(argument.value):
+            _note_type_test(walk, callee.step.key, argument)
+
+
+def _note_type_test(walk: Walk, builtin: str, array: Node) -> None:
+    """Code that asks whether a captured array is a tracer gets the array itself."""
+    if builtin in ("type", "isinstance"):
+        walk.when_named("type" if builtin == "type" else "Tracer", lambda: setattr(array, "fixed", True))
 
 
 def _takes_arrays(callee: Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from jaxstable.capture import objects, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ATTR, DICT, GLOBALS, MEMBER, Source
+from jaxstable.capture.sources import ATTR, DICT, GLOBALS, MEMBER, READ, Source
 from jaxstable.capture.walk.state import Walk
 
 _HAVE_ADDRESSES = (Kind.OBJECT, Kind.FLAT, Kind.FUNCTION, Kind.MODULE, Kind.ARRAY, Kind.NUMPY)
@@ -29,7 +29,9 @@ def _keep_addresses(snapshot: Snapshot) -> None:
     for node in snapshot.of_kind(*_HAVE_ADDRESSES):
         if node.escapes and node not in must_be_copied:
             node.fixed = True
-            is_made_by_reading = type(node.value) in (tuple, types.MethodType) or node.step == DICT
+            is_made_by_reading = (
+                type(node.value) in (tuple, types.MethodType) or node.step == DICT or node.step.how == READ
+            )
             if not is_made_by_reading:
                 snapshot.addressed.add(node)
 

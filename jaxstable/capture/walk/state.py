@@ -42,6 +42,7 @@ class Walk:
         self.snapshot = Snapshot()
         self.is_for_branch = is_for_branch
         self.enters_keyed = False
+        self.draws_from_remote = is_for_branch  # from a random generator that `is_remote`
         self.overdraft = 0  # how many more budgets it may spend on code that writes
         self.max_objects = max_objects
         self.queue: collections.deque[Demand] = collections.deque()
@@ -94,7 +95,7 @@ class Walk:
         return usage if usage.is_read else None
 
     def when_named(self, name: str, action: Callable[[], None]) -> None:
-        """Act once some code has this name or string in it, or a string of the call's state spells it."""
+        """Act once some code has this name or string in it, or a string in the call's state spells it."""
         if name in self._named:
             action()
         else:
@@ -133,6 +134,7 @@ class Walk:
 
     def add_root(self, source: Source, value: object, usage: Usage, name: str) -> None:
         node = self.snapshot.roots[source] = self.new_root(source, value, name)
+        node.fixed = source.step.how == sources.RESULT  # a library would go on using the original
         self.demand(self.classify(node), usage)
 
     def new_child(self, parent: Node, step: Step, value: object, name: str | None = None) -> Node:

@@ -45,7 +45,7 @@ class Column(NamedTuple):
         shape, dtype, weak_type = self.type
         if value is None:
             value = lax.full(shape, 0, dtype, sharding=self.sharding)
-        elif not values.is_array(value):
+        elif not values.is_array(value) and not values.is_host_number(value):
             value = np.asarray(value).astype(dtype)
         array = jaxprs.with_dtype(value, dtype, weak_type)
         if self.sharding is not None and jax.typeof(value).sharding.spec != self.sharding.spec:
