@@ -49,6 +49,54 @@ def functions():
     yield side_by_side("scan", "lax.scan, as written", ours, bound(rnn, lax.scan, WEIGHTS))
 
 
+class Learner:
+    def __init__(self, params):
+        self.params, self.history, self.step = params, [], 0
+        self.tx = optax.adam(1e-3)
+        self.opt_state = self.tx.init(params)
+
+    @stable_jit
+    def nudge(self, x):
+        self.params = neuron(self.params, x)
+
+    def anneal(self, x):
+        return x * (1 - self.step / 1e9)
+
+    def learn(self, x):
+        self.params, self.opt_state, loss = self.pure_step(self.params, self.opt_state, x)
+        self.history.append(loss)
+
+    def pure_step(self, params, opt_state, x):
+        loss, grads = jax.value_and_grad(lambda p: sum(neuron(w, x).sum() for w in p.values()))(params)
+        updates, opt_state = self.tx.update(grads, opt_state)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+
+def state():
+    against = "jax.jit, threaded by hand"
+    ours, theirs, pure = Learner(WEIGHTS), Learner(WEIGHTS), jax.jit(neuron)
+
+    def nudge_by_hand():
+        theirs.params = pure(theirs.params, VECTOR)
+
+    yield side_by_side("method that updates an array", against, lambda: ours.nudge(VECTOR), nudge_by_hand)
+
+    def counting(learner, call):
+        def count_and_call():
+            learner.step += 1
+            return call(learner)
+
+        return count_and_call
+
+    annealed, scaled = stable_jit(ours.anneal), jax.jit(lambda x, scale: x * scale)
+    by_hand = counting(theirs, lambda learner: scaled(VECTOR, 1 - learner.step / 1e9))
+    yield side_by_side("step count in arithmetic", against, counting(ours, lambda _: annealed(VECTOR)), by_hand)
+    ours, theirs = (Learner({f"layer{n}": WEIGHTS for n in range(16)}) for _ in range(2))
+    theirs.pure_step = jax.jit(theirs.pure_step)
+    calls = bound(stable_jit(ours.learn), VECTOR), bound(theirs.learn, VECTOR)
+    yield side_by_side("trainer with Adam and a history", against, *calls)
+
+
 def branches():
     def python_if(w, x):
         return neuron(w, x) if x.sum() > 0 else -x
@@ -128,5 +176,5 @@ def whole_steps():
 
 
 def run():
-    for group in (functions, branches, linen, other_wrappers, whole_steps):
+    for group in (functions, state, branches, linen, other_wrappers, whole_steps):
         yield from group()

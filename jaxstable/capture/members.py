@@ -13,6 +13,8 @@ DESCRIPTIVE = frozenset({
     "__orig_class__", "__parameters__", "__qualname__", "__signature__", "__slotnames__", "__slots__",
     "__static_attributes__", "__type_params__",
 })  # fmt: skip
+# Python's functions that read one of those for the code that calls them.
+READERS = {"get_type_hints": "__annotations__", "get_annotations": "__annotations__", "getdoc": "__doc__"}
 _ENUM_TABLES = frozenset({
     "_all_bits_", "_boundary_", "_flag_mask_", "_hashable_values_", "_inverted_", "_member_map_", "_member_names_",
     "_member_type_", "_new_member_", "_singles_mask_", "_unhashable_values_", "_unhashable_values_map_", "_use_args_",

@@ -7,8 +7,8 @@ retraces. Their instances are walked like any others.
 from jaxstable.capture.rules import LibraryRule
 
 _PACKAGES = (
-    "annotated_types", "attr", "attrs", "IPython", "matplotlib", "omegaconf", "pandas", "pydantic", "pydantic_core",
-    "rich", "tqdm", "treescope", "typing_extensions", "wadler_lindig", "yaml",
+    "absl", "annotated_types", "attr", "attrs", "IPython", "matplotlib", "omegaconf", "pandas", "pydantic",
+    "pydantic_core", "rich", "tqdm", "treescope", "typing_extensions", "wadler_lindig", "yaml",
 )  # fmt: skip
 
 

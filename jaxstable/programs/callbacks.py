@@ -14,11 +14,11 @@ from jaxstable import origins
 from jaxstable.capture import kinds, objects, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import CONTENTS, DICT, KEYWORD_DEFAULTS, PARTIAL_KEYWORDS
+from jaxstable.capture.sources import CONTENTS, DICT, KEYWORD_DEFAULTS, PARTIAL_KEYWORDS, READ
 from jaxstable.capture.values import MISSING
 from jaxstable.compat import functions
 
-_MAX_OBJECTS = 5_000
+_MAX_OBJECTS = 50_000  # the rules of one Diffrax solve hold about 6,000
 _Pairs = list[tuple[object, object]]
 
 
@@ -90,7 +90,9 @@ def mutable_nodes(snapshot: Snapshot) -> dict[int, Node]:
 
 
 def _is_wiring(node: Node) -> bool:
-    """JAX's own callables, such as a `custom_vjp`, and the tables of a function's attributes and keywords."""
+    """JAX's own callables, such as a `custom_vjp`, the tables of a function's attributes and keywords, and views."""
+    if node.step.how == READ:
+        return True
     if functions.is_jaxs_callable(node.value) or node.step in (DICT, KEYWORD_DEFAULTS, PARTIAL_KEYWORDS):
         return True
     cell = node.parent

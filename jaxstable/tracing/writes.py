@@ -34,8 +34,8 @@ def callers_objects(request: Request) -> dict[int, Node]:
 class Divider:
     """Divides the changes of one trace. It must be used inside that trace.
 
-    A write is repeated if it stores an array or one of the caller's objects, if it depends on a condition that each call
-    decides anew, or if it assigns a constant that the function also reads.
+    A write is repeated if it stores an array or one of the caller's objects, if it depends on a condition that each
+    call decides anew, or if it assigns a constant that the function also reads.
     """
 
     def __init__(

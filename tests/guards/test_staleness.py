@@ -252,6 +252,10 @@ CHANGES = {
         "f = lambda x: sum(x * c.w * t.get(id(c), 7) for c in cs)",
         "kept = cs[0]; cs[0] = types.SimpleNamespace(w=kept.w)",
     ),
+    "global behind singledispatch": (
+        "k = 2\ng = functools.singledispatch(abs)\ng.register(int, lambda v: k)\nf = lambda x: x * g(1)",
+        "k = 3",
+    ),
     "singledispatch": (
         "g = functools.singledispatch(lambda v: 2)\nf = lambda x: x * g(1)",
         "g.register(int, lambda v: 3)",
@@ -271,6 +275,9 @@ def test_change_is_seen(name):
     assert not np.array_equal(before, after)
     for _ in range(2):
         assert_close(fast(X), after)
+    if change == "k = 3":  # by now `k` may be an input
+        cell["k"] = 4
+        assert_close(fast(X), run_cell(source.replace("k = 2", "k = 4"))["f"](X))
 
 
 @pytest.mark.parametrize(

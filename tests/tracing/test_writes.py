@@ -609,7 +609,8 @@ def test_an_object_behind_an_obstacle_is_written(monkeypatch, name):
     monkeypatch.setenv("JAXSTABLE_MAX_WALK", "100")
     counter = Counter()
     find = HIDING_PLACES[name](counter)
-    find()
+    if name == "cache":
+        find()
 
     def add(x):
         found = find()

@@ -6,6 +6,7 @@ from jaxstable.capture.usage import EACH, WHOLE, Usage, Use
 from jaxstable.capture.walk import functions, hidden, instances, libraries, modules, passing
 from jaxstable.capture.walk.state import Demand, Walk
 
+_HIDDEN_LAYERS = 3  # such as an iterator over an iterator
 _ARRAY_METADATA = frozenset({"shape", "ndim", "size"})
 _STAGED_ATTRIBUTES = _ARRAY_METADATA | {"T", "astype", "at", "dot", "dtype", "max", "mean", "reshape", "sum"}
 _REDUCTIONS = frozenset({"dot", "max", "mean", "sum"})
@@ -13,9 +14,13 @@ _REDUCTIONS = frozenset({"dot", "max", "mean", "sum"})
 
 def finish(walk: Walk) -> None:
     _follow_all(walk)
-    hidden.settle_opaque(walk)
-    _follow_all(walk)
-    walk.opaque.clear()  # those behind an obstacle need no verdict
+    exposed = hidden.settle_opaque(walk)
+    # There is no guard now. But such an object may hand out others that the code writes to, and those must be watched.
+    for _ in range(_HIDDEN_LAYERS if exposed and not walk.is_for_branch else 0):
+        for node in exposed:
+            hidden.watch_contents(walk, node)
+        _follow_all(walk)
+        exposed = hidden.settle_opaque(walk)
     if walk.is_over_budget:
         walk.snapshot.over_budget = True
         walk.refuse(None, f"it can reach more than {walk.max_objects:,} objects")

@@ -80,7 +80,9 @@ def _read_trusted_closure(walk: Walk, node: Node) -> None:
     """Its code is trusted and not read, so it may do anything with what it holds."""
     function = node.value
     for position, name in enumerate(function.__code__.co_freevars):
-        if (origins.module_name_of(function), name) not in _MEMOS:
+        if (origins.module_name_of(function), name) in _MEMOS:
+            node.fixed = True  # or the memo would come to hold copies
+        else:
             walk.demand(free_variable(walk, node, position), WHOLE)
     for step in (DEFAULTS, KEYWORD_DEFAULTS):
         if objects.read(function, step) is not None:
@@ -93,7 +95,7 @@ def _read_code(walk: Walk, node: Node) -> None:
     summary = summarize(code)
     snapshot.may_write |= summary.may_write
     walk.note_names(summary.names)
-    snapshot.tests_identity |= summary.tests_identity if is_users else summary.compares_parts
+    snapshot.tests_identity |= summary.tests_identity if is_users else summary.compares_parts or "id" in summary.globals
     if is_users:
         walk.named_by_user |= summary.names
         snapshot.catches_errors |= summary.catches_errors

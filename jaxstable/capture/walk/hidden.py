@@ -62,22 +62,24 @@ def use_opaque(walk: Walk, node: Node) -> None:
             walk.demand(walk.known(node.value.__wrapped__), CALLED)
 
 
-def settle_opaque(walk: Walk) -> None:
-    """Once all code has been read, it is known which of them the user's own code names."""
+def settle_opaque(walk: Walk) -> list[Node]:
+    """Once all code has been read, it is known which of them the user's own code names. Returns the obstacles."""
+    obstacles = []
     for node in walk.opaque:
         if not issubclass(type(node.value), _CONSUMABLE) and _is_only_a_librarys(walk, node):
             node.kind, node.fixed = Kind.KEYED, True
-            continue
-        walk.refuse(node, f"is a {type(node.value).__name__}, whose state is hidden from Python")
-        # There is no guard now. But it may hand out objects that the code writes to, and those must be watched.
-        if (
-            (walk.snapshot.may_write or inspect.isgenerator(node.value))
-            and not walk.is_for_branch
-            and not node.is_remote
-        ):
-            held = walk.new_child(node, Step(READ, objects_inside), objects_inside(node.value))
-            held.is_detached = held.is_remote = True
-            walk.demand(walk.classify(held), WHOLE)
+        else:
+            walk.refuse(node, f"is a {type(node.value).__name__}, whose state is hidden from Python")
+            obstacles.append(node)
+    walk.opaque.clear()
+    return obstacles
+
+
+def watch_contents(walk: Walk, node: Node) -> None:
+    if walk.snapshot.may_write or inspect.isgenerator(node.value):
+        held = walk.new_child(node, Step(READ, objects_inside), objects_inside(node.value))
+        held.is_detached = held.is_remote = True
+        walk.demand(walk.classify(held), WHOLE)
 
 
 def objects_inside(opaque: Any) -> tuple:
@@ -94,10 +96,11 @@ def _is_only_a_librarys(walk: Walk, node: Node) -> bool:
     holder, step = member.parent, member.step
     if holder is None or (step.how in (ATTR, SLOT, MEMBER) and step.key in walk.named_by_user):
         return False
+    is_built_by_a_library = step.how == MEMBER and step.key.startswith("__")  # as pydantic builds its validator
+    if is_built_by_a_library:
+        return origins.is_third_party_class(type(node.value))
     if node.is_remote:
         return callable(node.value) or _is_native_handle(node.value)
-    if step.how == MEMBER:  # of the user's class. A library builds these, as pydantic does its validator
-        return step.key.startswith("__") and origins.is_third_party_class(type(node.value))
     return origins.is_third_party_class(type(holder.value)) and _is_native_handle(node.value)
 
 

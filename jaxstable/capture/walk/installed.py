@@ -93,9 +93,8 @@ def _code_of(member: Any) -> list[object]:
 def _is_native_code(value: object) -> bool:
     if issubclass(type(value), type) or hasattr(type(value), "cache_info"):
         return False
-    return type(value) is types.BuiltinFunctionType or (
-        kinds.is_descriptor(value) and not objects.can_take_apart(value)
-    )
+    is_method_in_c = kinds.is_descriptor(value) and not objects.can_take_apart(value)
+    return is_method_in_c or type(value) is types.BuiltinFunctionType
 
 
 def read_decorated(walk: Walk, node: Node) -> None:

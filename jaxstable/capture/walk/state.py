@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import kinds, objects, rules, sources, values
+from jaxstable.capture import kinds, members, objects, rules, sources, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ITEM, MEMBER, Source, Step
 from jaxstable.capture.usage import WHOLE, Usage, Use
@@ -109,6 +109,7 @@ class Walk:
         self.when_named(step.key, read)
 
     def note_names(self, names: frozenset[str]) -> None:
+        names |= {members.READERS[name] for name in members.READERS if name in names}
         self._named |= names
         for name in sorted(names.intersection(self._unnamed)):
             for action in self._unnamed.pop(name, ()):
