@@ -501,14 +501,14 @@ def copied(old, fun, *args, **kwargs):
     """A copy of the call in which "new" stands for the array `old`."""
     snapshot = snapshot_of_call(Call(fun, args, kwargs), CALLED, "fun", (), (), 10_000)
     replaced = [node for node in snapshot.nodes if node.value is old]
-    return copy_call(snapshot, replaced, ["new" for _ in replaced], snapshot.pinned())[:2]
+    return copy_call(snapshot, replaced, ["new" for _ in replaced], snapshot.pinned())
 
 
 def test_only_what_leads_to_a_replaced_value_is_copied():
     weights = array()
     model = Box(layers=[Box(weights=weights), Box(weights=array())], options={"depth": [1]})
     other = [array()]
-    call, copies = copied(weights, lambda: (model, other))
+    call, copies, _ = copied(weights, lambda: (model, other))
     new_model, new_other = call.run()
     assert new_model.layers[0].weights == "new"
     assert new_model.layers[1] is model.layers[1] and new_model.options is model.options and new_other is other
@@ -519,13 +519,13 @@ def test_only_what_leads_to_a_replaced_value_is_copied():
 def test_a_call_with_nothing_to_replace_keeps_its_function():
     model = Box(weights=array())
     fun = lambda: model
-    call, copies = copied(object(), fun)
+    call, copies, _ = copied(object(), fun)
     assert call == (fun, (), {}) and copies == {}
 
 
 def test_a_copy_keeps_the_parts_that_the_code_does_not_name():
     model = Box(weights=array(), unread=[1])
-    call, copies = copied(model.weights, lambda: model.weights)
+    call, copies, _ = copied(model.weights, lambda: model.weights)
     (new_model,) = [copy for node, copy in copies.items() if node.value is model]
     assert call.run() == "new" and new_model.unread is model.unread
 
@@ -533,7 +533,7 @@ def test_a_copy_keeps_the_parts_that_the_code_does_not_name():
 def test_pytrees_among_the_arguments_are_always_copied():
     old, kept = array(), array()
     batch, layer = {"b": [kept], "a": Point(old, 1)}, Layer(old, "dense")
-    call, copies = copied(old, lambda batch, layer: None, batch, layer=layer)
+    call, copies, _ = copied(old, lambda batch, layer: None, batch, layer=layer)
     (new_batch,) = call.args
     assert new_batch["a"] == Point("new", 1) and call.kwargs == {"layer": Layer("new", "dense")}
     assert new_batch["b"] is not batch["b"] and new_batch["b"][0] is kept
@@ -558,6 +558,6 @@ def test_a_global_is_replaced_in_a_copy_of_its_module():
     module = types.ModuleType("config")
     exec("def read(): return TABLE\ndef unrelated(): return 1", vars(module))
     module.TABLE = table = array()
-    call, _ = copied(table, lambda: (module.TABLE, module.read(), module.unrelated))
+    call, _, _ = copied(table, lambda: (module.TABLE, module.read(), module.unrelated))
     assert call.run() == ("new", "new", module.unrelated)
     assert module.TABLE is module.read() is table

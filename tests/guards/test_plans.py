@@ -429,7 +429,7 @@ def written_in_place():
 
 def test_every_kind_of_check_has_a_case():
     defined = {cls for cls in vars(plan).values() if dataclasses.is_dataclass(cls)}
-    no_checks = {plan.Identity, plan.Plan, plan.CopyOf, plan.Stored}
+    no_checks = {plan.Identity, plan.Plan, plan.CopyOf, plan.Stored, plan.Store, plan.AttributeWrites}
     assert {case.values[0] for case in CASES} == set(typing.get_args(plan.Check)) == defined - no_checks
 
 

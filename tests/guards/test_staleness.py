@@ -175,7 +175,7 @@ CHANGES = {
     ),
     "ufunc on a class": ("class C: g = np.sin\nf = lambda x: x * [C()][0].g(1)", "C.g = np.cos"),
     "_missing_ of an enum": (
-        "k = 2\nclass E(enum.Enum):\n A = 2; B = 3\n _missing_ = classmethod(lambda c, v: c(k))\n"
+        "k = 2\nclass E(enum.Enum):\n A = 2; B = 3; C = 4\n _missing_ = classmethod(lambda c, v: c(k))\n"
         "f = lambda x: x * E(0).value",
         "k = 3",
     ),

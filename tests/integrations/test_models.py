@@ -395,6 +395,7 @@ def test_only_the_first_step_of_a_new_train_state_is_traced():
     [(1, 3, 4, 5), (1.0, 3.0, 4.0, 5.0), tuple(map(np.float32, (1, 3, 4))), tuple(map(jnp.float32, (1, 3, 4)))],
 )
 def test_what_a_linen_interceptor_captures_is_seen(scales):
+    stable_jit(nn.Dense(1).apply).clear_cache()
     model, variables = nn.Dense(1), {"params": {"kernel": np.ones((3, 1)), "bias": np.ones(1)}}
     for scale in scales:
         with nn.intercept_methods(lambda method, args, kwargs, _: method(*args, **kwargs) * scale):

@@ -249,7 +249,7 @@ def test_flaxs_thread_state_and_its_signs_show_each_setting(run):
 
 def test_only_the_main_thread_has_signs():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        assert pool.submit(library_rule(integrations.flax.Flax).thread_state().signs).result() is None
+        assert pool.submit(library_rule(integrations.flax.Flax).thread_state().signs, []).result() is None
 
 
 def test_a_linen_module_is_running_only_inside_its_method():

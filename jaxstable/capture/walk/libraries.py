@@ -80,7 +80,9 @@ def _note_builtin(walk: Walk, demand: Demand) -> None:
 
 def _use_callable(walk: Walk, demand: Demand) -> None:
     node, usage, user = demand
-    value, module = node.value, str(getattr(node.value, "__module__", None))
+    value = node.value
+    # A built-in method, such as `random.random`, has no module of its own.
+    module = str(getattr(value, "__module__", None) or origins.module_name_of(getattr(value, "__self__", value)))
     walk.snapshot.library_modules.add(module)
     if origins.is_stateless_package(module) and (type(value) is not types.FunctionType or not _is_wrapper(value)):
         return
