@@ -14,7 +14,7 @@ from jaxstable import origins
 from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.bytecode import summarize
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.capture.sources import ALL_ITEMS, ATTR, DICT, GLOBALS, READ, Step
+from jaxstable.capture.sources import ALL_ITEMS, ATTR, GLOBALS, READ, Step
 from jaxstable.capture.usage import WHOLE, Use
 from jaxstable.capture.walk import classes, functions, installed
 from jaxstable.capture.walk.state import Demand, Walk
@@ -92,8 +92,7 @@ def _use_callable(walk: Walk, demand: Demand) -> None:
         node.is_remote = True
         installed.read_decorated(walk, node)
     if type(value) is types.FunctionType:
-        if Use.WHOLE in usage.uses and not origins.is_trusted_function(value):
-            walk.demand(walk.read_child(node, DICT, fixed=True), WHOLE)
+        # Only attributes that the code names: libraries keep caches of compiled functions in the others.
         for step, part in usage.parts.items():
             if step.how == ATTR and not step.key.startswith("__") and (read := walk.access(node, step, part)):
                 walk.demand(walk.read_child(node, step, fixed=True), read, user)
