@@ -32,7 +32,7 @@ class Effects:
         self.refusal: ControlFlowError | None = None
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
-        self.advances_state = False  # it assigns a constant that it also reads
+        self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
         self._tallied: list[Change] = []  # on the user's own objects
         self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
@@ -78,6 +78,7 @@ class Effects:
         if take_back:
             journal.undo([change])
         self.repeated.update((node, step) for step in change.steps)
+        self.advances_state |= node.whole and not change.is_piecewise and len(change.before) != len(change.after)
         for step in change.steps:
             value = change.after.get(step, MISSING)
             if change.is_piecewise and (values.is_constant(value) or type(value) is HostNumber):

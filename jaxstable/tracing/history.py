@@ -29,7 +29,7 @@ class TraceHistory:
     varying: set[Source] = dataclasses.field(default_factory=set)  # numbers that have had two values
     first_numbers: dict[Source, object] = dataclasses.field(default_factory=dict)
     hints: Hints = dataclasses.field(default_factory=Hints)
-    advances_state: bool = False  # it assigns constants that it reads, so what else it writes may depend on those
+    advances_state: bool = False  # it changes what its guards key on, so all its writes are repeated
     reads_back: bool = False  # the function changes state that it also reads, in a way that cannot be repeated
     # Whether a callback or derivative rule has held a captured value, at top level and under a transformation.
     callbacks_capture_at_top_level: bool = False

@@ -57,7 +57,8 @@ class Review:
     hoisted: Concrete  # the captured values that it replaced, and need not have
 
     def run(self) -> Fingerprint | Correction:
-        for check in (self._swallowed_errors, self._written_places, self._read_back, self._arithmetic, self._loops):
+        of_writes = (self._written_places, self._advancing_state) if self.request.snapshot.obstacle is None else ()
+        for check in (self._swallowed_errors, *of_writes, self._read_back, self._arithmetic, self._loops):
             if (correction := check()) is not None:
                 return correction
         recording = self.recording
@@ -76,26 +77,31 @@ class Review:
 
     def _written_places(self) -> Correction | None:
         request, recording, history = self.request, self.recording, self.history
-        if request.snapshot.obstacle is not None:  # no guard, and no stand-ins
-            return None
         hints, rewritten = history.hints, places.rewritten(recording)
         unread = {(node.source, step) for node, step in places.unread_but_needed(request, recording)} - hints.read
         pinned = {node.source for node in rewritten if node in request.pinned and places.holds_input(node)} - hints.lent
         counters = {node.source for node in rewritten if is_number(node) and places.stays_a_number(recording, node)}
         # The last trace needed the user's own objects, as when it filled a table. This one has not.
         has_settled = history.reads_back and recording.effects.read_back is None and bool(self.concrete)
-        # A counter is first tried as a host number, which is no constant.
-        starts_advancing = (
-            recording.effects.advances_state and not history.advances_state and counters <= history.varying
-        )
-        if not (unread or pinned or has_settled or starts_advancing) and counters <= history.varying:
+        if not (unread or pinned or has_settled) and counters <= history.varying:
             return None
         hints.read |= unread
         hints.lent |= pinned
         history.varying |= counters
-        history.advances_state |= starts_advancing
         history.reads_back = False
         return WalkAgain("the values that it replaces must be inputs")
+
+    def _advancing_state(self) -> Correction | None:
+        """If it changes what the guard keys on, it comes back to each entry with its other variables changed too."""
+        history = self.history
+        is_keyed = (node.source in history.needed for node in places.rewritten(self.recording))
+        advances = self.recording.effects.advances_state or any(is_keyed)
+        if advances == history.advances_state:
+            return None
+        history.advances_state = advances
+        if not advances:  # it only set something up, and a trace counter beside that may be one again
+            history.hints.read.clear()
+        return WalkAgain("it changes state that decides what else it writes")
 
     def _read_back(self) -> Correction | None:
         changed = self.recording.effects.read_back

@@ -387,6 +387,42 @@ def test_constants_that_follow_from_a_counter_are_written_on_every_call(load, wr
     assert_like_eager(load, EPISODES.format(use), wrap, random_vectors(13), warm_up=9)
 
 
+@pytest.mark.parametrize(
+    "start, advance, position",
+    [("[]", "env.t.append(x)", "len(env.t)"), ("jnp.int32(0)", "env.t = env.t + 1", "position")],
+)
+def test_a_flag_that_follows_from_keyed_state_is_written_in_each_episode(load, start, advance, position):
+    source = f"""
+        env = types.SimpleNamespace(t={start}, done=False)
+        @wrap
+        def step(x):
+            position = len(env.t) if isinstance(env.t, list) else int(env.t)
+            {advance}
+            env.done = {position} >= 2
+        def call(x):
+            if env.done:
+                env.t, env.done = {start}, False
+            step(x)
+        state = lambda: env.done
+    """
+    assert_like_eager(load, source, js.stable_jit, random_vectors(10), warm_up=7)
+
+
+def test_a_trace_counter_beside_a_setup_step_still_counts_traces():
+    layer = types.SimpleNamespace(is_ready=False, traces=0)
+
+    @js.stable_jit
+    def apply(x):
+        layer.traces += 1
+        if not layer.is_ready:
+            layer.is_ready = True
+        return x
+
+    for _ in range(6):
+        apply(X)
+    assert layer.traces == 2
+
+
 def test_a_trace_counter_ahead_of_a_comparison_still_counts_traces():
     config, traces = types.SimpleNamespace(n=0), []
     fast = js.stable_jit(lambda x: (traces.append(1), x * config.n if config.n < 99 else x)[1])
