@@ -79,6 +79,7 @@ class _CallStrategy:
         self._walk_again = walk_again
         self._history = history
         self._inputs = inputs
+        self._is_first_walk = True
         self._start(request)
 
     def _start(self, request: Request) -> None:
@@ -106,6 +107,7 @@ class _CallStrategy:
             self._undo_latest()
             if self._latest_effects is not None:
                 self._latest_effects.undo_tallies()
+            self._is_first_walk = False
             self._start(self._walk_again())
         elif isinstance(correction, ChooseValues):
             self._concrete = correction.concrete
@@ -193,7 +195,7 @@ class _CallStrategy:
 
     def _review(self, recording: Recording) -> tuple[Recording, Fingerprint] | Correction:
         hoisted = hoisting.avoidable(self.request, self._captured) - self._concrete
-        found = Review(self.request, self._history, recording, self._concrete, hoisted).run()
+        found = Review(self.request, self._history, recording, self._concrete, hoisted, self._is_first_walk).run()
         if isinstance(found, Correction):
             return found
         if self._may_evaluate_constants and _builds_a_table(recording):

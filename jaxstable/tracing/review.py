@@ -55,6 +55,7 @@ class Review:
     recording: Recording
     concrete: Concrete  # in this attempt
     hoisted: Concrete  # the captured values that it replaced, and need not have
+    is_first_walk: bool  # of this call
 
     def run(self) -> Fingerprint | Correction:
         of_writes = (self._written_places, self._advancing_state) if self.request.snapshot.obstacle is None else ()
@@ -96,7 +97,8 @@ class Review:
         history = self.history
         is_keyed = (node.source in history.needed for node in places.rewritten(self.recording))
         advances = self.recording.effects.advances_state or any(is_keyed)
-        if advances == history.advances_state:
+        # Within one call it may stop only once, or the attempts could go round in a circle.
+        if advances == history.advances_state or not (advances or self.is_first_walk):
             return None
         history.advances_state = advances
         if not advances:  # it only set something up, and a trace counter beside that may be one again

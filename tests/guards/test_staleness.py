@@ -256,6 +256,10 @@ CHANGES = {
         "k = 2\ng = functools.singledispatch(abs)\ng.register(int, lambda v: k)\nf = lambda x: x * g(1)",
         "k = 3",
     ),
+    "mock that records its calls": (
+        "from unittest import mock\nm = mock.Mock(return_value=2)\nf = lambda x: x * m()",
+        "m.return_value = 3",
+    ),
     "singledispatch": (
         "g = functools.singledispatch(lambda v: 2)\nf = lambda x: x * g(1)",
         "g.register(int, lambda v: 3)",
