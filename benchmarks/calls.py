@@ -65,6 +65,7 @@ class Learner:
     def learn(self, x):
         self.params, self.opt_state, loss = self.pure_step(self.params, self.opt_state, x)
         self.history.append(loss)
+        return loss
 
     def pure_step(self, params, opt_state, x):
         loss, grads = jax.value_and_grad(lambda p: sum(neuron(w, x).sum() for w in p.values()))(params)

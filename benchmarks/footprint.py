@@ -40,7 +40,7 @@ def _new_closure(n):
 
 
 def _new_integer(n):
-    return stable_jit(lambda x: n * x)(X)
+    return stable_jit(lambda x: int(n) * x)(X)  # `int` needs the value, so that each is a retrace
 
 
 def _import_seconds():
