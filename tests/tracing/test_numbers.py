@@ -29,6 +29,11 @@ def at(step, function):
     return body
 
 
+@pytest.fixture(autouse=True)
+def forget_what_other_tests_needed():
+    js.stable_jit(at(0, None)).clear_cache()
+
+
 ARITHMETIC = {
     "decay": lambda x, n: x * (1 - n / 100),
     "power": lambda x, n: x / (1 - 0.999 ** (n + 1)),
@@ -50,7 +55,6 @@ ARITHMETIC = {
 def test_arithmetic_needs_no_retrace(name, kind):
     function = ARITHMETIC[name]
     fast, reference = (lambda n: js.stable_jit(at(n, function))(X)), (lambda n: jax.jit(at(n, function))(X))
-    js.stable_jit(at(0, function)).clear_cache()
     assert_settles(fast, reference, map(kind, range(1, 8)), warm_up=2, untraced="body")
 
 
@@ -106,7 +110,6 @@ NEEDS_THE_NUMBER = {
 @pytest.mark.parametrize("name", NEEDS_THE_NUMBER)
 def test_any_other_use_gets_the_real_number(name):
     function = NEEDS_THE_NUMBER[name]
-    js.stable_jit(at(0, function)).clear_cache()
     for n in range(5):
         assert_close(js.stable_jit(at(n, function))(X), jax.jit(at(n, function))(X))
 
@@ -127,7 +130,6 @@ def test_a_result_of_another_type_is_noticed():
 
 def test_explain_names_the_values_and_the_comparison():
     function = lambda x, n: x * n if n < 5 else x
-    js.stable_jit(at(0, function)).clear_cache()
     texts = []
     for n in (0, 1, 7):
         fast = js.stable_jit(at(n, function))
