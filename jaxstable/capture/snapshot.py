@@ -15,6 +15,7 @@ from jaxstable.capture.sources import (
     ITEM,
     MEMBER,
     METADATA,
+    READ,
     SELF,
     SLOT,
     WRAPPED,
@@ -132,6 +133,11 @@ class Node:
         return ALL_ITEMS in self.written and any(
             step.how == ITEM and step != ALL_ITEMS for step in (*self.children, *self.written)
         )
+
+    @property
+    def is_behind_obstacle(self) -> bool:
+        """Whether it was found only inside an object whose state is hidden."""
+        return any(node.is_detached and node.step.how == READ for node in self.lineage())
 
     def lineage(self) -> Iterator["Node"]:
         """This node, its parent, and so on."""

@@ -97,10 +97,9 @@ class Effects:
         self.standing.update((node, step) for step in change.steps)
         if change.is_read_back:
             self.read_back = self.read_back or node.children.get(change.steps[0], node)
-            if not is_to_copy and self._is_by_this_thread(node):
-                self._undoable.append(change)
-        elif not is_to_copy and self._is_by_this_thread(node):
-            self._tallied.append(change)
+        # An iterator cannot be turned back, so neither may the lists that it keeps.
+        if not is_to_copy and not node.is_behind_obstacle and self._is_by_this_thread(node):
+            (self._undoable if change.is_read_back else self._tallied).append(change)
         if is_to_copy:
             for step in change.steps:
                 value = change.after.get(step, MISSING)

@@ -657,6 +657,25 @@ def test_an_object_behind_an_obstacle_is_written(monkeypatch, name):
     assert_close(counter.total, 3 * X)
 
 
+def test_a_retry_does_not_turn_back_what_an_iterator_keeps():
+    def generate():
+        kept = []
+        while True:
+            kept.append(0)
+            yield len(kept)
+
+    counts, seen = generate(), []
+    next(counts)
+
+    @js.stable_jit
+    def scale(x):
+        seen.append(next(counts))
+        return x.astype(float)  # a Python scalar has no such method, so this takes a second attempt
+
+    scale(1.0)
+    assert seen == [2, 3]
+
+
 def test_a_write_through_globals_lands():
     namespace = {}
     exec("def f(x): globals()['last'] = x * 2", namespace)

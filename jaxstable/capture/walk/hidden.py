@@ -83,6 +83,8 @@ def watch_contents(walk: Walk, node: Node) -> None:
 
 
 def objects_inside(opaque: Any) -> tuple:
+    if type(opaque) is queue.SimpleQueue:  # Python 3.11 would show its private list
+        return ()
     if type(opaque) in weakref.ProxyTypes:
         return (opaque.__reduce_ex__.__self__,)
     held = gc.get_referents(opaque)
