@@ -28,13 +28,13 @@ _SUPER = DottedName(True, ("super",))
 def _names_in(code: CodeType) -> Iterator[str]:
     """Every name and string in the code, and in the code inside it."""
     yield from code.co_names
-    for constant in (
-        item for each in code.co_consts for item in (each if type(each) in (tuple, frozenset) else [each])
-    ):
+    for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from _names_in(constant)
         elif type(constant) is str:
             yield constant
+        elif type(constant) in (tuple, frozenset):
+            yield from (item for item in constant if type(item) is str)
 
 
 class Summary:

@@ -5,6 +5,7 @@ import types
 
 from jaxstable import origins
 from jaxstable.capture import rules
+from jaxstable.capture.values import is_class_bookkeeping
 
 # They describe a class or function, so they matter only to code that names them.
 DESCRIPTIVE = frozenset({
@@ -26,7 +27,7 @@ _STORAGE_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 def is_machinery(cls: type, name: str, member: object) -> bool:
     """Whether the member only gives access to what the instances, or the other members, hold."""
-    if type(member) in _STORAGE_DESCRIPTORS or type(member).__name__ in ("_abc_data", "_tuplegetter"):
+    if type(member) in _STORAGE_DESCRIPTORS or is_class_bookkeeping(member):
         return True
     if name == "__hash__" and member is None:
         return True
@@ -41,9 +42,8 @@ def _is_from_namedtuple(member: object) -> bool:
     function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
     if type(function) is not types.FunctionType or (function.__defaults__ and function.__name__ == "__new__"):
         return False
-    return (
-        origins.module_name_of(function).startswith("namedtuple_") or origins.module_name_of(function) == "collections"
-    )
+    module = origins.module_name_of(function)
+    return module.startswith("namedtuple_") or module == "collections"
 
 
 def is_generated(member: object) -> bool:

@@ -128,8 +128,12 @@ def is_inert(value: object) -> bool:
         return not value.__name__.endswith("(vectorized)")  # `np.frompyfunc` hides a Python function
     if cls.__module__ == "typing":  # an alias, such as `Annotated[float, unit]`, holds other objects
         return not hasattr(value, "__args__")
-    is_class_machinery = cls.__name__ in ("_abc_data", "_tuplegetter")
-    return cls is object or is_class_machinery or (issubclass(cls, _INERT) and origins.is_library_class(cls))
+    return cls is object or is_class_bookkeeping(value) or (issubclass(cls, _INERT) and origins.is_library_class(cls))
+
+
+def is_class_bookkeeping(value: object) -> bool:
+    """Whether `abc` or `namedtuple` put this in a class for its own use."""
+    return type(value).__name__ in ("_abc_data", "_tuplegetter")
 
 
 def differs(a: Any, b: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a trace has shown about what a function changes, and which the next walk must know."""
+"""Finds, after a trace, the places that the next walk must treat differently."""
 
 import importlib
 import sys
@@ -20,13 +20,12 @@ from jaxstable.tracing.request import Request
 def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[Node, Step]]:
     """Places that the code only writes, and whose old value has shaped the trace all the same."""
     effects, known = recording.effects, None
+    has_paths = recording.has_branched or effects.unconditional is not None
     for node in request.snapshot.nodes:
         for step in () if node.whole else node.written:
             if step == ALL_ITEMS or step in node.children or (node, step) in effects.standing:
                 continue
-            if (
-                recording.has_branched or effects.unconditional is not None
-            ):  # a path that does not write it keeps what is there
+            if has_paths:  # a path that does not write it keeps what is there
                 yield node, step
             elif (node, step) not in effects.repeated:
                 # Storing the object that is there already changes nothing, and so would not be repeated.
@@ -71,8 +70,8 @@ def newly_imported(request: Request) -> list[str]:
 def reload_if_traced(name: str) -> None:
     """A module that was first imported under a trace holds tracers where it meant to build arrays."""
     module = sys.modules[name]
-    if not origins.is_stateless_package(name) and any(
-        map(is_tracer, (each.value for each in leaks.held_by(vars(module))))
-    ):
+    if origins.is_stateless_package(name):
+        return
+    if any(is_tracer(each.value) for each in leaks.held_by(vars(module))):
         with jax.core.eval_context():
             importlib.reload(module)
