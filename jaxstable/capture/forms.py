@@ -170,8 +170,12 @@ class PytreeNode(FixedForm):
 
     cls: type
 
+    @functools.cached_property
+    def _unflatten(self) -> pytrees.Unflatten:
+        return pytrees.unflatten_of(self.cls)
+
     def make(self, steps: Steps, *parts: object) -> object:
-        return pytrees.unflatten_one_level(self.cls, parts[0], parts[1:])
+        return self._unflatten(parts[0], parts[1:])
 
 
 @dataclasses.dataclass(frozen=True)

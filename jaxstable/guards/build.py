@@ -166,7 +166,7 @@ def _shape(node: Node) -> Iterator[Check]:
     if node.kind is Kind.TREE:
         branches = node.branches()
         if METADATA in node.children:
-            yield plan.Flattens(source, pytrees.fastest_flatten(value), len(branches))
+            yield plan.Flattens(source, pytrees.fastest_flatten(type(value)), len(branches))
         elif type(value) is dict:
             yield plan.HasKeySet(source, tuple(branch.step.key for branch in branches))
         else:
