@@ -28,7 +28,8 @@ demo: $(VENV)/.flax
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-quick: $(VENV)/.dev
+# The dev extra holds jax back for NNX, which few of these tests need.
+test-quick: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 $(QUICK_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
@@ -43,6 +44,6 @@ bench: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.flax $(VENV)/.dev: $(VENV)/.%: setup.cfg | $(BIN)/python
+$(VENV)/.flax $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	touch $@

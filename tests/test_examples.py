@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 from checks import assert_close, xla_compiles
-from flax import nnx
 
 
 @pytest.fixture
@@ -49,7 +48,7 @@ def test_transformer_matches_plain_jit_and_decodes_as_eager_python(example):
     assert tokens.tolist()[:length] == [7, 8, 9, 10, 11]
 
 
-def test_nnx_loop_matches_nnx_jit(example):
+def test_nnx_loop_matches_nnx_jit(example, nnx):
     training = example("nnx_training")
     losses, accuracies = training.train(epochs=2)
     expected_losses, expected_accuracies = training.train(nnx.jit, epochs=2)

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, assert_settles, count_primitives, xla_compiles
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -333,7 +332,7 @@ def test_static_arguments_and_pytree_specs(line):
     assert_close(result, {"out": np.sin(DATA[:, :1]) + 1, "bias": 1.0})
 
 
-def test_nnx_state_is_updated_in_place(line):
+def test_nnx_state_is_updated_in_place(line, nnx):
     counter = nnx.Variable(jnp.float32(0))
 
     def count(x):

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, count_primitives
-from flax import nnx
 
 from jaxstable import cond_dispatch
 
@@ -201,23 +200,22 @@ def test_linen_branches_in_a_row_are_merged():
     assert count_primitives(jax.make_jaxpr(fast)(variables, BATCHES[1]).jaxpr, "cond") == 8
 
 
-class Stateful(nnx.Module):
-    def __init__(self):
-        self.norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
-        self.drop = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
-        self.steps = nnx.Variable(jnp.int32(0))
-
-    def __call__(self, x):
-        if x.sum() > 0:
-            x = self.drop(self.norm(x))
-        while jnp.abs(x).max() > 1:
-            x = self.drop(x) / 4
-            self.steps[...] += 1
-        return x
-
-
 @pytest.mark.parametrize("is_argument", [True, False])
-def test_nnx_state_follows_branches_and_loops(is_argument):
+def test_nnx_state_follows_branches_and_loops(is_argument, nnx):
+    class Stateful(nnx.Module):
+        def __init__(self):
+            self.norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+            self.drop = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+            self.steps = nnx.Variable(jnp.int32(0))
+
+        def __call__(self, x):
+            if x.sum() > 0:
+                x = self.drop(self.norm(x))
+            while jnp.abs(x).max() > 1:
+                x = self.drop(x) / 4
+                self.steps[...] += 1
+            return x
+
     model, reference = Stateful(), Stateful()
     fast = functools.partial(cond_dispatch(lambda m, x: m(x)), model) if is_argument else cond_dispatch(model)
     for x in BATCHES * 2:
