@@ -53,6 +53,11 @@ CHANGES = {
         "x * p.g()",
         "p.config.k = 3",
     ),
+    "value that is found by name": (
+        "import pydoc\ndef g(): return pydoc.locate(__name__ + '.config.k')",
+        "x * p.g()",
+        "p.config.k = 3",
+    ),
     "tied weights": (
         "class C:\n def m(s): return 2 if s.a is s.b else 3\nc = C(); c.a = c.b = jnp.ones(3)",
         "x * p.c.m()",

@@ -99,6 +99,18 @@ CHANGES = {
         "import importlib, string\nstring.example = 2\nf = lambda x: x * importlib.import_module('string').example",
         "string.example = 3",
     ),
+    "module from importlib's __import__": (
+        "import importlib, string\nstring.example = 2\nf = lambda x: x * importlib.__import__('string').example",
+        "string.example = 3",
+    ),
+    "module that a function is from": (
+        "import inspect, string\nstring.example = 2\nf = lambda x: x * inspect.getmodule(string.capwords).example",
+        "string.example = 3",
+    ),
+    "value from a dotted name": (
+        "import pydoc, string\nstring.example = 2\nf = lambda x: x * pydoc.locate('string.example')",
+        "string.example = 3",
+    ),
     "numpy view": ("a = np.ones(6)\nb = a[::2]\nf = lambda x: x * b", "a[2] = 5"),
     "numpy in Python": ("a = np.ones(3)\nf = lambda x: x * float(a.sum())", "a[0] = 5"),
     "numpy 0-d": ("a = np.array(2.0)\nf = lambda x: x * a", "a[...] = 5"),

@@ -2,9 +2,7 @@
 
 import abc
 import enum
-import importlib
 import inspect
-import pkgutil
 import sys
 import types
 
@@ -20,8 +18,16 @@ from jaxstable.capture.walk import classes, functions, installed
 from jaxstable.capture.walk.state import Demand, Walk
 
 _REFLECTIVE_BUILTINS = (globals, locals, eval, exec, __import__)
-_FIND_BY_NAME = (importlib.import_module, pkgutil.resolve_name)
-_REFLECTIVE_FUNCTIONS = (*_FIND_BY_NAME, sys._getframe, inspect.currentframe, inspect.stack)
+# Each function with its module, by name, because pydoc is slow to import.
+_FIND_BY_NAME = {
+    "import_module": "importlib",
+    "__import__": "importlib",
+    "resolve_name": "pkgutil",
+    "locate": "pydoc",
+    "resolve": "pydoc",
+    "safeimport": "pydoc",
+}
+_REFLECTIVE_FUNCTIONS = (sys._getframe, inspect.currentframe, inspect.stack, inspect.getmodule)
 _REFLECTION_IDS = frozenset(map(id, (*_REFLECTIVE_BUILTINS, *_REFLECTIVE_FUNCTIONS)))
 _ENUM_BOOKKEEPING = frozenset({"_name_", "__objclass__", "_sort_order_", "_inverted_"})
 
@@ -66,16 +72,24 @@ def _note_builtin(walk: Walk, demand: Demand) -> None:
     if user is not None and functions.is_installed(user):
         if value is globals or value is eval:
             installed.read_namespace(walk, user.value.__globals__)
-        elif any(value is each for each in _FIND_BY_NAME):
+        elif _finds_by_name(value):
             walk.refuse(user, "finds modules by their names")
         return
-    if id(value) in _REFLECTION_IDS and not (value is locals and _is_librarys_locals_call(user)):
+    is_reflective = id(value) in _REFLECTION_IDS or _finds_by_name(value)
+    if is_reflective and not (value is locals and _is_librarys_locals_call(user)):
         walk.refuse(found_at, "gives access to variables that the code does not name")
         if value is globals and user is not None:
             walk.namespace(user, GLOBALS).whole = True  # so that any write to them is seen
     # In these methods an address only tells objects apart, and the keys of a dict or set are never copied.
     if (value is id or value is hash) and caller not in ("__hash__", "__eq__", "__repr__"):
         walk.sees_addresses = True
+
+
+def _finds_by_name(value: object) -> bool:
+    if type(value) is not types.FunctionType or value.__name__ not in _FIND_BY_NAME:
+        return False
+    module = sys.modules.get(_FIND_BY_NAME[value.__name__])
+    return getattr(module, value.__name__, None) is value
 
 
 def _use_callable(walk: Walk, demand: Demand) -> None:
@@ -154,7 +168,7 @@ def _use_attributes(walk: Walk, node: Node, demand: Demand) -> None:
         # What a library reads of `sys` or `os` is outside the promise, as is what JAX reads there.
         for step, part in usage.parts.items():
             found = vars(value).get(step.key)
-            if isinstance(found, types.ModuleType) or any(found is each for each in _FIND_BY_NAME):
+            if isinstance(found, types.ModuleType) or _finds_by_name(found):
                 walk.demand(walk.known(found), part, user)
             elif found is sys.modules and ALL_ITEMS in part.parts:
                 walk.refuse(user, "finds modules by their names")
