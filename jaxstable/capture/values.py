@@ -10,6 +10,7 @@ import math
 import operator
 import pathlib
 import re
+import sys
 import threading
 import types
 import typing
@@ -84,6 +85,9 @@ _INERT = (
     Primitive,
     typing.TypeVar,
     *JAXPR_CLASSES,
+    # Constants of the interpreter. They are tuples written in C, which the walk cannot take apart.
+    type(sys.version_info),
+    type(sys.float_info),
 )
 
 

@@ -345,6 +345,24 @@ def test_printing_a_captured_array_leaves_it_an_input(capsys, caplog):
     assert_settles(lambda w: stable_jit(make(w))(X), lambda w: X * w, random_vectors(), untraced="shown")
 
 
+@pytest.mark.parametrize(
+    "name, read, replacement",
+    [
+        ("version_info", "(sys.version_info < (9,))", (9, 0)),
+        ("version_info", "sys.version_info[0]", (9, 0)),
+        ("float_info", "sys.float_info.dig", types.SimpleNamespace(dig=6)),
+    ],
+)
+def test_constant_of_the_interpreter_is_a_hit_until_it_is_replaced(name, read, replacement, monkeypatch):
+    f = run_cell(f"def f(x): return x * {read}", sys=sys)["f"]
+    fast = stable_jit(f)
+    assert_settles(fast, f, [X, X + 1], untraced="f")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, name, replacement)
+        got, expected = fast(X), f(X)
+    assert_close(got, expected)
+
+
 def test_a_cell_that_has_only_moved_is_a_hit():
     def wave_below(comments):
         return run_cell("# a comment\n" * comments + "def wave(x):\n return sum(map(lambda y: y * 2, [x]))")["wave"]
