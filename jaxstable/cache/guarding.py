@@ -82,7 +82,7 @@ def _obstacle(traced: TracedCall, suppliers: Sequence[Supplier]) -> str | None:
         return f"it changes `{read_back.label}`, which it also reads"
     if any(map(values.is_tracer, suppliers)):
         return "it uses a tracer that is held by an installed library"
-    return None
+    return traced.recording.effects.obstacle
 
 
 def _like_arrays(traced: TracedCall) -> Collection[Node]:

@@ -196,11 +196,10 @@ class _Simulation:
     def store(self, target: Usage | None) -> None:
         value = self.pop()
         self.summary.may_write = True
+        is_count = isinstance(value, _Increment) and value.of is target
         if target is not None:
-            target.uses.add(Use.WRITTEN)
-        if isinstance(value, _Increment) and value.of is target:
-            value.of.uses.add(Use.COUNTED)
-        else:
+            target.uses.update((Use.WRITTEN, Use.COUNTED if is_count else Use.ASSIGNED))
+        if not is_count:
             self.use(value)
 
     def assign_local(self, name: str) -> None:

@@ -177,6 +177,9 @@ class Snapshot:
         self.unimported: set[str] = set()  # modules that the code may import, and whose data is not there yet
         # Places that the code writes, in objects that cannot be copied. A trace puts its stand-ins right there.
         self.lent: list[Node] = []
+        # The places that the code assigns to, and those that it counts up. One place may be in both.
+        self.assigned: set[tuple[Node, Step]] = set()
+        self.counted: set[tuple[Node, Step]] = set()
         self.rebound_globals: set[Node] = set()  # written and read, so all who name one must share their globals
         self.addressed: set[Node] = set()  # objects whose `id` the code may see
         self.idle_generators: dict[

@@ -12,14 +12,15 @@ class Use(enum.Enum):
     WHOLE = enum.auto()  # anything may be done with it
     CALLED = enum.auto()
     OPERAND = enum.auto()  # of arithmetic or of an ordering
-    WRITTEN = enum.auto()  # assigned, without the old value going anywhere
+    WRITTEN = enum.auto()  # replaced, without the old value going anywhere
     COUNTED = enum.auto()  # the old value plus a literal int is written back, and goes nowhere else
+    ASSIGNED = enum.auto()  # something other than that is written
     TESTED = enum.auto()  # for being None, or for being there at all
 
     __hash__ = object.__hash__  # Enum's own is written in Python
 
 
-_NOT_LOOKING_INSIDE = frozenset({Use.WRITTEN, Use.COUNTED, Use.TESTED})
+_NOT_LOOKING_INSIDE = frozenset({Use.WRITTEN, Use.COUNTED, Use.ASSIGNED, Use.TESTED})
 
 
 # The part of `self` that stands for `super()`. Its own parts are what is read from that.

@@ -111,6 +111,11 @@ def is_constant(value: object, depth: int = 4) -> bool:
     return not isinstance(value, np.dtype) or value.metadata is None
 
 
+def is_plain_value(value: object) -> bool:
+    """Whether it is a constant or a member of an enum, which every call that assigns it can share."""
+    return is_constant(value) or issubclass(type(value), enum.Enum)
+
+
 def is_plain_tree(treedef: jax.tree_util.PyTreeDef) -> bool:
     """Whether a tree has only built-in nodes and string keys."""
     pending = [treedef]

@@ -119,7 +119,7 @@ class _NumberSearch:
 def _may_need_a_number(error: BaseException) -> bool:
     if isinstance(error, Refusal):
         return isinstance(error, NeedsValue)
-    return failures.is_tracing_mistake(error) or error_kinds.is_from_jax(error)
+    return failures.may_be_retried(error)
 
 
 def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> None:

@@ -115,6 +115,11 @@ def raise_at_run_time(code: jax.Array, failures: Sequence[Failure]) -> None:
 # Whose exception is it?
 
 
+def may_be_retried(error: BaseException) -> bool:
+    """Whether a trace with fewer tracers might not raise it."""
+    return is_tracing_mistake(error) or error_kinds.is_from_jax(error)
+
+
 def is_tracing_mistake(error: BaseException) -> bool:
     """Whether eager Python would not have raised this."""
     if isinstance(error, (ControlFlowError, RecursionError, *error_kinds.TRACER_ERRORS)):

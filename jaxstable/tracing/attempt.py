@@ -111,6 +111,7 @@ class Attempt:
         except Exception as error:
             return self._raised if self._raised and self._raised.error is error else TraceError.of(error)
         finally:
+            self.ledger.is_closed = True
             refusal = self._hidden.take_back_tracers()
         if refusal is not None:
             return TraceError.of(refusal)

@@ -30,6 +30,7 @@ class Effects:
         self.new_numbers: set[tuple[Node, object]] = set()  # holder and key, where it has put a Python number
         self.first_fillings: set[int] = set()  # the ids of tracers that filled an empty place which it also reads
         self.refusal: ControlFlowError | None = None
+        self.obstacle: str | None = None  # why no other call may repeat its writes
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
         self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
@@ -51,17 +52,16 @@ class Effects:
             return updates
         divider = writes.Divider(self._request, copies, endings, self.unconditional)
         originals = {id(stand_in): node.value for node, stand_in in (*copies.items(), *tracers.items())}
+        divider.survey([change for changes in endings for change in changes if self._is_plain(change)])
         for changes, found in zip(endings, updates):
             for change in changes:
                 node = change.record.node
                 is_to_copy = change.record.target is not node.value
                 if is_to_copy and node.stateful:
                     found.append(change)
-                elif is_to_copy and node in self._snapshot.scratch:
-                    continue
                 elif _is_normalisation(change):
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
-                else:
+                elif self._is_plain(change):
                     repeated, standing = divider.divide(change)
                     numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
                     self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
@@ -70,8 +70,15 @@ class Effects:
                         self._add_repeated(repeated, take_back=found is updates[-1] and not is_to_copy)
                     if standing is not None and found is updates[-1]:
                         self._add_standing(standing, is_to_copy, originals)
-        self.refusal = divider.refusal
+        self.refusal, self.obstacle = divider.refusal, divider.obstacle
         return updates
+
+    def _is_plain(self, change: Change) -> bool:
+        """Whether no library's rule says what becomes of it."""
+        node = change.record.node
+        if change.record.target is not node.value and (node.stateful or node in self._snapshot.scratch):
+            return False
+        return not _is_normalisation(change)
 
     def _add_repeated(self, change: Change, take_back: bool) -> None:
         node = change.record.node
@@ -81,9 +88,9 @@ class Effects:
         self.advances_state |= node.whole and not change.is_piecewise and len(change.before) != len(change.after)
         for step in change.steps:
             value = change.after.get(step, MISSING)
-            if change.is_piecewise and (values.is_constant(value) or type(value) is HostNumber):
+            if change.is_piecewise and (values.is_plain_value(value) or type(value) is HostNumber):
                 self._plain_values.append((node.value, step, value.node.value if type(value) is HostNumber else value))
-                self.advances_state |= values.is_constant(value) and change.is_read_back_at(step)
+                self.advances_state |= values.is_plain_value(value) and change.is_read_back_at(step)
             if change.before.get(step) is None and change.is_read_back_at(step):
                 held = (each.value for each in leaks.held_by(change.after.get(step)))
                 self.first_fillings.update(map(id, filter(values.is_tracer, held)))

@@ -43,6 +43,7 @@ class Ledger:
         self.formulas: dict[Source, Node] = {}  # each after its operands. One that is a bool is a condition
         self.numbers: list[HostNumber] = []
         self.before_first_condition: Callable[[], None] | None = None
+        self.is_closed = False  # the attempt is over
         self.has_conditions = False  # from then on, what Python does may depend on the numbers
 
     def note_condition(self) -> None:
@@ -125,11 +126,26 @@ class HostNumber(NumberTracer):
     __array__ = __reduce_ex__ = __iter__ = __len__ = __getitem__ = need  # type: ignore[assignment]
     __trunc__ = __floor__ = __ceil__ = __divmod__ = __rdivmod__ = __copy__ = __deepcopy__ = need
 
+    def __eq__(self, other: object) -> Any:
+        """A cache of JAX's may outlive the attempt with this in a key, which must then match nothing."""
+        return self is other if self._ledger.is_closed else self._operate("eq", other, is_reflected=False)
+
     def __bool__(self) -> bool:
         return self._compute(operator.truth, self)
 
     def __round__(self, digits: object = None) -> Any:
         return self._compute(round, self) if digits is None else self._compute(round, self, digits)
+
+    def _operate(self, name: str, other: object, is_reflected: bool) -> Any:
+        """Only the special method of a binary operator may call this, as it looks at who called that."""
+        # With an array the operation is JAX's, as is an integer's inside JAX, which takes the number for an array.
+        is_inside_jax = origins.is_jax_file(sys._getframe(2).f_code.co_filename)
+        if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
+            return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
+        if is_inside_jax or not _is_number(other):
+            self.need()
+        function = getattr(operator, f"__{name}__")
+        return self._compute(function, other, self) if is_reflected else self._compute(function, self, other)
 
     def _compute(self, function: Callable, *operands: Any) -> Any:
         numbers = [each for each in operands if type(each) is HostNumber]
@@ -161,18 +177,7 @@ def _source_of(operand: object) -> Source:
 
 
 def _binary(name: str, is_reflected: bool) -> Callable:
-    function = getattr(operator, f"__{name}__")
-
-    def method(self: HostNumber, other: object) -> Any:
-        # With an array the operation is JAX's, as is an integer's inside JAX, which takes the number for an array.
-        is_inside_jax = origins.is_jax_file(sys._getframe(1).f_code.co_filename)
-        if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
-            return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
-        if is_inside_jax or not _is_number(other):
-            self.need()
-        return self._compute(function, other, self) if is_reflected else self._compute(function, self, other)
-
-    return method
+    return lambda self, other: self._operate(name, other, is_reflected)
 
 
 def _unary(function: Callable) -> Callable:
@@ -182,7 +187,7 @@ def _unary(function: Callable) -> Callable:
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     setattr(HostNumber, f"__{_name}__", _binary(_name, is_reflected=False))
     setattr(HostNumber, f"__r{_name}__", _binary(_name, is_reflected=True))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+for _name in ("lt", "le", "gt", "ge", "ne"):
     setattr(HostNumber, f"__{_name}__", _binary(_name, is_reflected=False))
 for _name in ("neg", "pos", "abs", "invert"):
     setattr(HostNumber, f"__{_name}__", _unary(getattr(operator, _name)))

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import generators, objects
+from jaxstable.capture import generators, kinds, objects
 from jaxstable.capture.snapshot import Kind, Node, reachable
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, MEMBER, Step
-from jaxstable.capture.values import is_tracer
+from jaxstable.capture.values import MISSING, is_tracer
 from jaxstable.tracing import leaks, writes
 from jaxstable.tracing.attempt import Recording
+from jaxstable.tracing.effects import Effects
 from jaxstable.tracing.history import is_number
 from jaxstable.tracing.request import Request
 
@@ -23,15 +24,28 @@ def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[
     has_paths = recording.has_branched or effects.unconditional is not None
     for node in request.snapshot.nodes:
         for step in () if node.whole else node.written:
-            if step == ALL_ITEMS or step in node.children or (node, step) in effects.standing:
+            if step == ALL_ITEMS or step in node.children:
                 continue
-            if has_paths:  # a path that does not write it keeps what is there
+            if _may_be_lost_assignment(request, effects, node, step):
+                yield node, step
+            elif (node, step) in effects.standing:
+                continue
+            elif has_paths:  # a path that does not write it keeps what is there
                 yield node, step
             elif (node, step) not in effects.repeated:
                 # Storing the object that is there already changes nothing, and so would not be repeated.
                 known = known or writes.callers_objects(request)
                 if id(objects.read_stored(node.value, step)) in known:
                     yield node, step
+
+
+def _may_be_lost_assignment(request: Request, effects: Effects, node: Node, step: Step) -> bool:
+    """Whether each call should assign it, and would not. Assigning the constant that is there leaves no sign."""
+    if not effects.repeated or (node, step) in effects.repeated or (node, step) not in request.snapshot.assigned:
+        return False
+    value = objects.read_stored(node.value, step)
+    is_shared_value = value is not MISSING and kinds.kind_of(value) in (Kind.CONSTANT, Kind.IDENTITY)
+    return is_shared_value or (node, step) in effects.standing
 
 
 def rewritten(recording: Recording) -> list[Node]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxstable.capture import values
+from jaxstable.capture import kinds, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import ALL_ITEMS, Step
@@ -31,11 +31,16 @@ def callers_objects(request: Request) -> dict[int, Node]:
     return {id(node.value): node for node in request.snapshot.nodes if node.kind not in _SAME_FOR_ALL_CALLERS}
 
 
+def _is_empty_container(value: object) -> bool:
+    return type(value) in (list, dict, set) and not value
+
+
 class Divider:
     """Divides the changes of one trace. It must be used inside that trace.
 
     A write is repeated if it stores an array or one of the caller's objects, if it depends on a condition that each
-    call decides anew, or if it assigns a constant that the function also reads.
+    call decides anew, or if it assigns a constant that the function also reads. Beside any such write, a plain
+    assignment is repeated too, as `self.t = 0` must be in a method that resets an episode. A trace counter never is.
     """
 
     def __init__(
@@ -53,6 +58,12 @@ class Divider:
         self._alternatives = [{id(change.record.target): change for change in changes} for changes in compared]
         self._has_endings = len(endings) > 1
         self.refusal: ControlFlowError | None = None
+        self.obstacle: str | None = None  # why the repeated writes are right for this call alone
+        self._repeats_assignments = False
+
+    def survey(self, changes: Sequence[Change]) -> None:
+        """Must see all the changes that are to be divided, before the first is."""
+        self._repeats_assignments = any(self.divide(change).repeated is not None for change in changes)
 
     def divide(self, change: Change) -> Division:
         if type(change.record.target) is np.ndarray:
@@ -65,6 +76,8 @@ class Divider:
             repeated = [step for step in change.steps if step in repeated or step not in change.before]
         if not repeated:
             return Division(None, change)
+        for step in repeated:
+            self._check_can_be_remade(change, step)
         if len(repeated) == len(change.steps) or not change.is_piecewise:
             return Division(change, None)
         return Division(*change.divided(repeated))
@@ -84,8 +97,17 @@ class Divider:
         if any(id(each.value) in self._known for each in held) or self._is_conditional(change, step):
             return True
         if change.is_read_back_at(step):
-            return change.is_piecewise and values.is_constant(value)
-        return any(values.is_array(each.value) or type(each.value) is np.ndarray for each in held)
+            return change.is_piecewise and (values.is_plain_value(value) or _is_empty_container(value))
+        if any(values.is_array(each.value) or type(each.value) is np.ndarray for each in held):
+            return True
+        snapshot = self._request.snapshot
+        return self._repeats_assignments and (node, step) in snapshot.assigned and (node, step) not in snapshot.counted
+
+    def _check_can_be_remade(self, change: Change, step: Step) -> None:
+        value = change.after.get(step, MISSING)
+        if id(value) not in self._known and kinds.kind_of(value) is Kind.OPAQUE:
+            name = type(value).__name__
+            self.obstacle = f"it stores a new {name} in `{change.label_at(step)}`, which only Python can make again"
 
     def _is_stand_in(self, value: object) -> bool:
         return values.is_host_number(value) or (values.is_tracer(value) and id(value) not in self._known)

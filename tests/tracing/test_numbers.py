@@ -1,5 +1,6 @@
 """A Python number that keeps changing is computed with on the host, and needs no retrace."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -112,6 +113,19 @@ def test_any_other_use_gets_the_real_number(name):
     function = NEEDS_THE_NUMBER[name]
     for n in range(5):
         assert_close(js.stable_jit(at(n, function))(X), jax.jit(at(n, function))(X))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Window:
+    values: jax.Array
+    position: int = dataclasses.field(metadata={"static": True})
+
+
+def test_a_number_in_a_static_field_does_not_spoil_the_cache_of_an_inner_jit():
+    attend = jax.jit(lambda window: window.values * window.position)
+    for n in range(5):
+        assert_close(js.stable_jit(at(n, lambda x, n: attend(Window(x, n + 1))))(X), X * (n + 1))
 
 
 def test_an_error_in_the_arithmetic_is_raised_even_if_nothing_uses_it():

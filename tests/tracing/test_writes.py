@@ -408,6 +408,76 @@ def test_a_flag_that_follows_from_keyed_state_is_written_in_each_episode(load, s
     assert_like_eager(load, source, js.stable_jit, random_vectors(10), warm_up=7)
 
 
+# What `step` assigns beside its array, and how other code changes that between two calls.
+RESETS = {
+    "number": ("env.it = 0", "env.it += 2"),
+    "number that is then counted up": ("env.it = 0; env.it += 1", "env.it += 2"),
+    "None": ("env.it = None", "env.it = x"),
+    "flag": ("env.it = False", "env.it = True"),
+    "member of an enum": ("env.it = Phase.START", "env.it = Phase.END"),
+    "member that was read": ("env.ended = env.it is Phase.END; env.it = Phase.START", "env.it = Phase.END"),
+    "list": ("env.it = []", "env.it.append(x)"),
+    "list that was read": ("env.total = sum(env.it); env.it = []", "env.it.append(x)"),
+    "dict": ("env.it = {'n': 0}", "env.it['n'] += 1"),
+    "item": ("env.table['n'] = 0", "env.table['n'] += 1"),
+    "global": ("global level; level = 0", "global level; level += 1"),
+    "attribute of a class": ("Shared.n = 0", "Shared.n += 1"),
+}
+
+
+@pytest.mark.parametrize("is_reset_at_first", [False, True])
+@pytest.mark.parametrize("name", RESETS)
+def test_what_is_assigned_beside_an_array_is_assigned_on_every_call(load, wrap, name, is_reset_at_first):
+    reset, change = RESETS[name]
+    source = f"""
+        import enum
+        Phase, Shared = enum.Enum("Phase", "START END"), type("Shared", (), dict(n=1))
+        env, level = types.SimpleNamespace(position=ONES, it=[], table=dict(n=1)), 1
+        def step(x):
+            {reset}
+            env.position = x * 2
+        def change(x):
+            {change}
+        if {is_reset_at_first}:
+            step(ONES)
+        fast = wrap(step)
+        def call(x):
+            fast(x)
+            after_the_reset = str((env.it, env.table, level, Shared.n))
+            change(x)
+            return after_the_reset
+        state = lambda: env.position
+    """
+    assert_like_eager(load, source, wrap, random_vectors(7), warm_up=4)
+
+
+def test_an_iterator_that_is_assigned_beside_an_array_is_new_on_every_call():
+    env = types.SimpleNamespace()
+
+    @js.stable_jit
+    def reset(x):
+        env.position, env.turns = x * 2, itertools.count()
+
+    for _ in range(3):
+        reset(X)
+        assert next(env.turns) == 0
+
+
+def test_a_flag_that_is_the_only_write_still_marks_a_trace(wrap):
+    probe = types.SimpleNamespace(was_traced=False)
+
+    @wrap
+    def double(x):
+        probe.was_traced = True
+        return x * 2
+
+    double(X)
+    assert probe.was_traced
+    probe.was_traced = False
+    double(X)
+    assert not probe.was_traced
+
+
 def test_a_trace_counter_beside_a_setup_step_still_counts_traces():
     layer = types.SimpleNamespace(is_ready=False, traces=0)
 
@@ -683,19 +753,21 @@ def test_a_write_through_globals_lands():
     assert_close(namespace["last"], 2 * X)
 
 
-def test_a_counter_advances_past_the_users_exception():
+def test_a_counter_advances_past_the_users_exception(wrap):
     job = types.SimpleNamespace(n=0)
 
-    @js.stable_jit
+    @wrap
     def fail_once(x):
         job.n += 1
+        job.last = x * 2
         if job.n == 2:
             raise ValueError("second")
         return x * job.n
 
     fail_once(X)
     with pytest.raises(ValueError, match="second"):
-        fail_once(X)
+        fail_once(X + 1)
+    assert_close(job.last, 2 * X)
     assert_close(fail_once(X), 3 * X)
 
 

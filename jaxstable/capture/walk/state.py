@@ -88,6 +88,10 @@ class Walk:
         """Note whether the code writes this part. Returns how it reads it, or None if the old value goes nowhere."""
         if usage.is_written:
             holder.note_write(step)
+            if Use.ASSIGNED in usage.uses:
+                self.snapshot.assigned.add((holder, step))
+            if Use.COUNTED in usage.uses:
+                self.snapshot.counted.add((holder, step))
             if (holder.source, step) in self._also_read:
                 return WHOLE
             if Use.COUNTED in usage.uses and not _is_tally(holder.value, step):

@@ -115,6 +115,8 @@ class Region:
             return
         except Exception as caught:
             error = failures.as_unbound_local(caught)
+            if self._is_unconditional(path) and not failures.may_be_retried(error):
+                self.scope.keep_plain_values()
             if self._must_surface_now(error, path):
                 raise error from error.__cause__
             ending = Exit("raise", error)
@@ -138,10 +140,12 @@ class Region:
             for record, parts in before:
                 record.write(parts)
 
+    def _is_unconditional(self, path: Path) -> bool:
+        return path.parent is None and not path.decisions and not self._session.failures
+
     def _must_surface_now(self, error: Exception, path: Path) -> bool:
         """Whether to raise this at trace time, and not when the path is taken."""
-        is_unconditional = path.parent is None and not path.decisions and not self._session.failures
-        if is_unconditional or failures.is_tracing_mistake(error):
+        if self._is_unconditional(path) or failures.is_tracing_mistake(error):
             return True
         # After a decision between unmergeable arms, this combination of arms may be one that never runs.
         may_be_unreachable = any(decision.difference for each in path.lineage() for decision in each.decisions)

@@ -5,9 +5,10 @@ import types
 from collections.abc import Iterator, Sequence
 
 from jaxstable import settings
-from jaxstable.capture import journal, rules, walk
+from jaxstable.capture import journal, objects, rules, values, walk
 from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind
+from jaxstable.capture.sources import Step
 from jaxstable.flow import failures, session
 from jaxstable.flow.paths import Exit, Outcome, Path
 from jaxstable.flow.regions import stand_ins
@@ -33,6 +34,7 @@ class Scope:
             self.journal.extend(inherits.journal.records)
         self._stateful = [each for each in self.journal.stateful_objects() if rules.for_value(each).can_update(each)]
         self.may_be_caught = failures.may_be_caught()
+        self._kept: list[tuple[object, Step, object]] = []  # the writes that a trial does not take back
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
@@ -48,6 +50,16 @@ class Scope:
             journal.undo(self.journal.changes())
             for stateful, name, owner in owners:
                 object.__setattr__(stateful, name, owner)
+            for target, step, value in self._kept:
+                objects.write_parts(target, (step,), {step: value})
+
+    def keep_plain_values(self) -> None:
+        """Before an exception that every path raises. The numbers assigned so far stand, as in eager Python."""
+        for change in self.journal.changes():
+            for step in change.steps if change.is_piecewise else ():
+                value = change.after.get(step, values.MISSING)
+                if values.is_plain_value(value) or values.is_host_number(value):
+                    self._kept.append((change.record.target, step, value))
 
     def outcome(self, exit: Exit, construct: Construct, path: Path) -> Outcome:
         """Record how a path has ended. Variables that nothing reads again are left out."""
