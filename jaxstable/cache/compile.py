@@ -80,6 +80,8 @@ class Compiler:
         self._backoff.note_writes(bool(traced.recording.results.updated))
         if traced.overwrote_a_const():
             traced.recording.effects.undo()
+            obstacle = "it overwrites a NumPy array that it also gives to JAX. It is then run again, uncompiled"
+            self._function.note_trace(is_new_program=False, facts={}, obstacle=obstacle)
             return None
         suppliers = operands.suppliers_of(traced)
         values = [operands.current_value(supplier) for supplier in suppliers]

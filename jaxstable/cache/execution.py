@@ -21,7 +21,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     results, transform = traced.recording.results, traced.request.transform
     policy, is_single = results.policy, results.is_single
     writes = outer_traces.Writes(results) if results.updated else None
-    stores_arrays = writes is not None and writes.are_plain
+    stores_arrays = writes is not None and writes.may_store_arrays
     builders = [Builder(template) for template in results.templates]
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)

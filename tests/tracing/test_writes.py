@@ -899,3 +899,33 @@ def test_a_module_that_is_copied_trains_by_itself():
     second = copy.deepcopy(first)
     second.step(), second.step()
     assert_close([first.w, list(second.history)], [X / 2, [X / 4, X / 8]])
+
+
+def test_grad_goes_through_an_unbounded_loop_beside_a_counter():
+    solver = types.SimpleNamespace(calls=0)
+
+    @js.cond_dispatch
+    def shrink(x):
+        solver.calls += 1
+        while x > 1:
+            x = x / 2
+        return x * solver.calls
+
+    assert [jax.grad(shrink)(5.0) for _ in range(3)] == [1 / 8, 2 / 8, 3 / 8]
+    assert solver.calls == 3
+
+
+def test_a_function_that_runs_uncompiled_for_its_numpy_buffer_says_so():
+    buffer = np.ones(3, np.float32)
+
+    @js.stable_jit
+    def drain(x):
+        result = x * buffer
+        buffer[:] += 1
+        return result
+
+    with pytest.warns(js.RecompileWarning, match="overwrites a NumPy array"):
+        for _ in range(10):
+            drain(X)
+    assert "uncompiled" in drain.explain()
+    assert_close(buffer, np.full(3, 11, np.float32))
