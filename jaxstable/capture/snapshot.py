@@ -123,6 +123,11 @@ class Node:
             self.name = (node.name or "") + "".join(reversed(suffixes))
         return self.name
 
+    def children_at(self, step: Step) -> list["Node"]:
+        """What the code has read from the place that a write at this step replaces."""
+        steps = (step, Step(MEMBER, step.key)) if step.how == ATTR else (step,)
+        return [self.children[each] for each in steps if each in self.children]
+
     def branches(self) -> list["Node"]:
         """The children of a pytree node."""
         return [child for step, child in self.children.items() if step != METADATA]

@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxstable.compat import equations, jits, primitives, trace_caches, traces
-from jaxstable.compat.classes import Aval, ClosedJaxpr, Equation
+from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation
 from jaxstable.programs import fresh
 
 
@@ -61,6 +61,19 @@ def depend_on_inputs(closed: ClosedJaxpr, outputs: Sequence[int]) -> bool:
         if not dependent.isdisjoint(map(id, eqn.invars)):
             dependent.update(map(id, eqn.outvars))
     return any(id(jaxpr.outvars[position]) in dependent for position in outputs)
+
+
+def inputs_behind(closed: AnyJaxpr, outputs: Sequence[int]) -> list[int]:
+    """The positions of the inputs from which the outputs at these positions are computed."""
+    jaxpr = equations.open_jaxpr(closed)
+    behind = {id(jaxpr.outvars[position]) for position in outputs}
+    for eqn in reversed(jaxpr.eqns):
+        used = [position for position, var in enumerate(eqn.outvars) if id(var) in behind]
+        if used and equations.name_of(eqn) == primitives.JIT:
+            behind.update(id(eqn.invars[position]) for position in inputs_behind(equations.body_of(eqn), used))
+        elif used:
+            behind.update(map(id, eqn.invars))
+    return [position for position, var in enumerate(jaxpr.invars) if id(var) in behind]
 
 
 def varying_axes(value: ArrayLike) -> frozenset:

@@ -89,7 +89,8 @@ class _CallStrategy:
         candidates = hoisting.candidates(request, history)
         self._numbers = set(candidates.numbers)
         self._captured = [*candidates.inputs, *candidates.numbers]
-        self._all = [*request.arguments, *self._captured]
+        self._arguments = [node for node in request.arguments if node not in self._numbers]
+        self._all = [*self._arguments, *self._captured]
         if inputs is None:
             self._concrete = hoisting.concrete_at_first(request, self._captured, history)
         else:
@@ -140,7 +141,7 @@ class _CallStrategy:
     def _trace(self) -> Recording | Correction | TraceError:
         self._undo_latest()
         request = self.request
-        arguments = [node for node in request.arguments if node not in self._concrete]
+        arguments = [node for node in self._arguments if node not in self._concrete]
         replaced = [node for node in self._captured if node not in self._concrete]
         captured, numbers = ([node for node in replaced if (node in self._numbers) is side] for side in (False, True))
         attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager, self._history.advances_state)

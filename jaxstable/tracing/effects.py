@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 
 from jaxstable.capture import journal, objects, rules, values
@@ -12,6 +13,7 @@ from jaxstable.capture.sources import CONTENTS, Step
 from jaxstable.capture.values import MISSING
 from jaxstable.errors import ControlFlowError
 from jaxstable.tracing import leaks, writes
+from jaxstable.tracing.history import is_number
 from jaxstable.tracing.numbers import NUMBER_TYPES, HostNumber
 from jaxstable.tracing.request import Request
 
@@ -29,6 +31,7 @@ class Effects:
         self.standing: set[tuple[Node, Step]] = set()
         self.new_numbers: set[tuple[Node, object]] = set()  # holder and key, where it has put a Python number
         self.first_fillings: set[int] = set()  # the ids of tracers that filled an empty place which it also reads
+        self.totals: dict[int, Node] = {}  # the Python numbers that it reads and replaces by a weak tracer, by its id
         self.refusal: ControlFlowError | None = None
         self.obstacle: str | None = None  # why no other call may repeat its writes
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
@@ -91,6 +94,8 @@ class Effects:
             if change.is_piecewise and (values.is_plain_value(value) or type(value) is HostNumber):
                 self._plain_values.append((node.value, step, value.node.value if type(value) is HostNumber else value))
                 self.advances_state |= values.is_plain_value(value) and change.is_read_back_at(step)
+            if values.is_tracer(value) and jax.typeof(value).weak_type:
+                self.totals.update((id(value), old) for old in node.children_at(step) if is_number(old))
             if change.before.get(step) is None and change.is_read_back_at(step):
                 held = (each.value for each in leaks.held_by(change.after.get(step)))
                 self.first_fillings.update(map(id, filter(values.is_tracer, held)))

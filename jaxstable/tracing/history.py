@@ -27,6 +27,7 @@ class TraceHistory:
 
     needed: set[Source] = dataclasses.field(default_factory=set)  # Python needs the value
     varying: set[Source] = dataclasses.field(default_factory=set)  # numbers that have had two values
+    summands: set[Source] = dataclasses.field(default_factory=set)  # scalar arguments that go into a Python number
     first_numbers: dict[Source, object] = dataclasses.field(default_factory=dict)
     hints: Hints = dataclasses.field(default_factory=Hints)
     advances_state: bool = False  # it changes what its guards key on, so all its writes are repeated

@@ -42,6 +42,12 @@ def is_integer_scalar(node: Node) -> bool:
     return np.shape(node.value) == () and is_integral(node)
 
 
+def can_stay_on_host(request: Request, node: Node) -> bool:
+    """Whether it is a scalar argument for which a host number may stand in."""
+    is_traced_by_contract = request.transform.carries_scalars or node in request.shardings or node.stateful
+    return node.kind is Kind.SCALAR and type(node.value) in (int, float) and not is_traced_by_contract
+
+
 def candidates(request: Request, history: TraceHistory) -> Candidates:
     snapshot = request.snapshot
 
@@ -64,11 +70,16 @@ def candidates(request: Request, history: TraceHistory) -> Candidates:
     floats: list[Node] = [
         node for node in varying if is_float(node) and flows_into_jax(node) and not (can_compute and node.is_operand)
     ]
-    numbers = [node for node in varying if can_compute and is_free(node) and node not in floats]
+    summands = [node for node in request.arguments if _is_summand(request, node, history)]
+    numbers = [node for node in (*varying, *summands) if can_compute and is_free(node) and node not in floats]
     # If one float needs a retrace anyway, a single program with holes serves them all.
     if not all(node in floats or node in numbers for node in varying if is_float(node)):
         return Candidates(found, [node for node in numbers if not is_float(node)])
     return Candidates(found + floats, numbers)
+
+
+def _is_summand(request: Request, node: Node, history: TraceHistory) -> bool:
+    return node.source in history.summands and can_stay_on_host(request, node)
 
 
 def _jax_arrays(request: Request) -> list[Node]:
@@ -88,6 +99,7 @@ def concrete_at_first(request: Request, captured: list[Node], history: TraceHist
         for node in (*request.arguments, *captured)
         if has_value(node) and (node.source in history.needed or _is_better_concrete(request, node))
     }
+    concrete.update({node for node in request.arguments if _is_summand(request, node, history)}.difference(captured))
     for library in rules.libraries:
         concrete.update(node for node in library.scalars_to_keep(snapshot) if node not in request.pinned)
     if snapshot.obstacle or history.reads_back:

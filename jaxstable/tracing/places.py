@@ -9,7 +9,7 @@ import jax
 from jaxstable import origins
 from jaxstable.capture import generators, kinds, objects
 from jaxstable.capture.snapshot import Kind, Node, reachable
-from jaxstable.capture.sources import ALL_ITEMS, ATTR, MEMBER, Step
+from jaxstable.capture.sources import ALL_ITEMS, Step
 from jaxstable.capture.values import MISSING, is_tracer
 from jaxstable.tracing import leaks, writes
 from jaxstable.tracing.attempt import Recording
@@ -50,11 +50,8 @@ def _may_be_lost_assignment(request: Request, effects: Effects, node: Node, step
 
 def rewritten(recording: Recording) -> list[Node]:
     """The values that the function reads, and replaces."""
-    found = []
-    for holder, step in recording.effects.repeated | recording.effects.standing:
-        steps = (step, Step(MEMBER, step.key)) if step.how == ATTR else (step,)
-        found += [holder.children[each] for each in steps if each in holder.children]
-    return found
+    written = recording.effects.repeated | recording.effects.standing
+    return [child for holder, step in written for child in holder.children_at(step)]
 
 
 def stays_a_number(recording: Recording, node: Node) -> bool:

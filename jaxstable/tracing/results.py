@@ -34,6 +34,7 @@ class Results:
     updated: Sequence[Node]  # those of them that the function changes
     stored: Sequence[Leaf | Given]  # what it stores in those that are not stateful
     first_fillings: Sequence[int]  # the flat outputs that fill an empty place which the function also reads
+    totals: Mapping[int, Node]  # the flat outputs that replace a Python number which it also reads, with that number
     constants: Sequence[str]  # the `repr` of each constant in the templates, for JAXSTABLE_VERIFY
     out_tree: PyTreeDef
     out_shardings: Sequence[Shardings]  # one for each flat output
@@ -80,6 +81,7 @@ class Describer:
             updated=list(dict.fromkeys(change.record.node for changes in updates for change in changes)),
             stored=splitter.stored,
             first_fillings=[position for position, each in enumerate(outputs) if id(each) in effects.first_fillings],
+            totals={n: effects.totals[id(each)] for n, each in enumerate(outputs) if id(each) in effects.totals},
             constants=splitter.constants,
             out_tree=out_tree,
             out_shardings=splitter.out_shardings,

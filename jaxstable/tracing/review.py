@@ -58,7 +58,8 @@ class Review:
     is_first_walk: bool  # of this call
 
     def run(self) -> Fingerprint | Correction:
-        of_writes = (self._written_places, self._advancing_state) if self.request.snapshot.obstacle is None else ()
+        is_guardable = self.request.snapshot.obstacle is None
+        of_writes = (self._written_places, self._advancing_state, self._totals) if is_guardable else ()
         for check in (self._swallowed_errors, *of_writes, self._read_back, self._arithmetic, self._loops):
             if (correction := check()) is not None:
                 return correction
@@ -104,6 +105,18 @@ class Review:
         if not advances:  # it only set something up, and a trace counter beside that may be one again
             history.hints.read.clear()
         return WalkAgain("it changes state that decides what else it writes")
+
+    def _totals(self) -> Correction | None:
+        """`self.tokens += n` must not turn a Python number into 32 bits, just because the argument `n` was traced."""
+        recording, history = self.recording, self.history
+        for position, total in recording.results.totals.items():
+            behind = [recording.inputs[n] for n in jaxprs.inputs_behind(recording.jaxpr, [position])]
+            summands = {node.source for node in behind}
+            if all(hoisting.can_stay_on_host(self.request, node) for node in behind) and summands - history.summands:
+                history.summands |= summands
+                history.varying.add(total.source)
+                return WalkAgain(f"it computes `{total.label}` from Python numbers alone")
+        return None
 
     def _read_back(self) -> Correction | None:
         changed = self.recording.effects.read_back

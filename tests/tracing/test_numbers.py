@@ -150,3 +150,61 @@ def test_explain_names_the_values_and_the_comparison():
         fast(X)
         texts.append(fast.explain())
     assert "state.step: 0 -> 1." in texts[1] and "(state.step < 5): True -> False." in texts[2]
+
+
+class Meter:
+    def __init__(self):
+        self.tokens, self.time = 0, 1e9
+
+    def advance(self, x, tokens, dt):
+        self.tokens += 2 * tokens
+        self.time = self.time + dt
+        return x * dt + tokens % 7
+
+
+@pytest.mark.parametrize("wrap", [js.stable_jit, js.cond_dispatch])
+def test_a_total_of_scalar_arguments_stays_a_python_number(wrap):
+    ours, eager = Meter(), Meter()
+
+    def advancing(meter, advance):
+        return lambda n: advance(meter, X, 2**29 + n, 0.001 * n)
+
+    fast, reference = advancing(ours, wrap(Meter.advance)), advancing(eager, Meter.advance)
+    assert_settles(fast, reference, range(1, 8), warm_up=1, untraced="advance")
+    assert repr(vars(ours)) == repr(vars(eager))
+
+
+@pytest.mark.parametrize("name", NEEDS_THE_NUMBER)
+def test_a_total_is_exact_whatever_else_is_done_with_the_argument(name):
+    function, meter = NEEDS_THE_NUMBER[name], types.SimpleNamespace(total=10**6)
+
+    @js.stable_jit
+    def add(x, n):
+        meter.total += n * 10**9
+        return function(x, n)
+
+    add.clear_cache()
+    for n in range(4):
+        assert_close(add(X, n), jax.jit(at(n, function))(X))
+    assert meter.total == 10**6 + 6 * 10**9
+
+
+def test_a_total_is_exact_in_a_wrapper_inside_another():
+    ours, eager = Meter(), Meter()
+    inner = js.stable_jit(ours.advance)
+    outer = js.stable_jit(lambda x, n: inner(x, n, 0.5) + 1)
+    for n in range(2**29, 2**29 + 4):
+        assert_close(outer(X, n), eager.advance(X, n, 0.5) + 1)
+    assert repr(vars(ours)) == repr(vars(eager))
+
+
+def test_an_argument_that_is_added_to_a_total_may_still_be_used_as_an_array():
+    meter = types.SimpleNamespace(total=0)
+
+    @js.stable_jit
+    def add(n):
+        meter.total += n
+        return n.astype(float)
+
+    assert [add(n) for n in range(4)] == [0, 1, 2, 3]
+    assert meter.total == 6
