@@ -21,13 +21,13 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     results, transform = traced.recording.results, traced.request.transform
     policy, is_single = results.policy, results.is_single
     writes = outer_traces.Writes(results) if results.updated else None
-    stores_arrays = writes is not None and writes.may_store_arrays
+    may_run_eagerly = not results.stores_differentiable  # or Python would leave a tracer of `grad` behind
     builders = [Builder(template) for template in results.templates]
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
 
     def execute(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
-        if policy is not None and not stores_arrays and policy.runs_eagerly(operands):
+        if policy is not None and may_run_eagerly and policy.runs_eagerly(operands):
             return transform.call(Call(fun, args, kwargs))
         outputs = (executor(*operands),) if is_single else executor(*operands)
         is_transformed = writes is not None and not traces.is_top_level()

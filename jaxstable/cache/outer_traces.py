@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from jaxstable import origins
 from jaxstable.capture import kinds, objects, rules, values
-from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Leaf
 from jaxstable.compat import traces
 from jaxstable.errors import ControlFlowError
@@ -21,10 +20,6 @@ class Writes:
         self._stateful = [position for position, node in targets if node.stateful]
         self._plain = {position: node.label for position, node in targets if not node.stateful}
         self._stored = results.stored
-        self.may_store_arrays = any(
-            isinstance(part, Leaf) or results.given[part.position].kind not in (Kind.CONSTANT, Kind.SCALAR)
-            for part in results.stored
-        )
 
     def require_allowed(self, outputs: Sequence[object], given: Sequence[object]) -> None:
         for position in self._stateful:

@@ -68,6 +68,13 @@ def is_mutable(value: object) -> bool:
     return layout is not None and layout.is_mutable
 
 
+def is_data(value: object) -> bool:
+    """Of an ordinary object: whether it is a container or an instance of the user's, and so no tool of a library's."""
+    cls = type(value)
+    is_container = issubclass(cls, list | dict | set | collections.deque | types.SimpleNamespace)
+    return is_container or not origins.is_library_class(cls)
+
+
 # Reading
 
 

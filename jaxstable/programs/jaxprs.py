@@ -1,7 +1,7 @@
 """Making and searching jaxprs, and giving values the types that one expects."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 from jax import lax
@@ -63,17 +63,33 @@ def depend_on_inputs(closed: ClosedJaxpr, outputs: Sequence[int]) -> bool:
     return any(id(jaxpr.outvars[position]) in dependent for position in outputs)
 
 
-def inputs_behind(closed: AnyJaxpr, outputs: Sequence[int]) -> list[int]:
-    """The positions of the inputs from which the outputs at these positions are computed."""
-    jaxpr = equations.open_jaxpr(closed)
+class Ancestry(NamedTuple):
+    """How some outputs of a jaxpr are computed."""
+
+    inputs: list[int]  # positions
+    primitives: set[str]
+
+
+def ancestry(closed: AnyJaxpr, outputs: Sequence[int]) -> Ancestry:
+    """Of the outputs at these positions."""
+    jaxpr, names = equations.open_jaxpr(closed), set()
     behind = {id(jaxpr.outvars[position]) for position in outputs}
     for eqn in reversed(jaxpr.eqns):
-        used = [position for position, var in enumerate(eqn.outvars) if id(var) in behind]
-        if used and equations.name_of(eqn) == primitives.JIT:
-            behind.update(id(eqn.invars[position]) for position in inputs_behind(equations.body_of(eqn), used))
-        elif used:
+        if not (used := [position for position, var in enumerate(eqn.outvars) if id(var) in behind]):
+            continue
+        name = equations.name_of(eqn)
+        if name not in (primitives.JIT, primitives.COND):
+            names.add(name)
             behind.update(map(id, eqn.invars))
-    return [position for position, var in enumerate(jaxpr.invars) if id(var) in behind]
+            continue
+        if name == primitives.COND:
+            names.add(name)
+            behind.add(id(eqn.invars[0]))
+        for body, operands in equations.bindings(eqn) or ():
+            inner = ancestry(body, used)
+            names |= inner.primitives
+            behind.update(id(operands[position]) for position in inner.inputs)
+    return Ancestry([position for position, var in enumerate(jaxpr.invars) if id(var) in behind], names)
 
 
 def varying_axes(value: ArrayLike) -> frozenset:

@@ -86,7 +86,7 @@ class _CallStrategy:
         history, inputs = self._history, self._inputs
         history.note_numbers(request.snapshot)
         self.request = request
-        candidates = hoisting.candidates(request, history)
+        candidates = hoisting.candidates(request, history, inputs)
         self._numbers = set(candidates.numbers)
         self._captured = [*candidates.inputs, *candidates.numbers]
         self._arguments = [node for node in request.arguments if node not in self._numbers]

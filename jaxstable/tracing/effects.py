@@ -31,12 +31,14 @@ class Effects:
         self.standing: set[tuple[Node, Step]] = set()
         self.new_numbers: set[tuple[Node, object]] = set()  # holder and key, where it has put a Python number
         self.first_fillings: set[int] = set()  # the ids of tracers that filled an empty place which it also reads
-        self.totals: dict[int, Node] = {}  # the Python numbers that it reads and replaces by a weak tracer, by its id
+        # The ids of stored tracers that may stand for Python numbers, each with the number that it replaces, if read.
+        self.totals: dict[int, Node | None] = {}
         self.refusal: ControlFlowError | None = None
         self.obstacle: str | None = None  # why no other call may repeat its writes
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
         self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
+        self._callers_objects: set[int] = set()  # ids, with those of their copies
         self._tallied: list[Change] = []  # on the user's own objects
         self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
@@ -54,6 +56,7 @@ class Effects:
         if not any(endings):
             return updates
         divider = writes.Divider(self._request, copies, endings, self.unconditional)
+        self._callers_objects = divider.known
         originals = {id(stand_in): node.value for node, stand_in in (*copies.items(), *tracers.items())}
         divider.survey([change for changes in endings for change in changes if self._is_plain(change)])
         for changes, found in zip(endings, updates):
@@ -94,14 +97,19 @@ class Effects:
             if change.is_piecewise and (values.is_plain_value(value) or type(value) is HostNumber):
                 self._plain_values.append((node.value, step, value.node.value if type(value) is HostNumber else value))
                 self.advances_state |= values.is_plain_value(value) and change.is_read_back_at(step)
-            if values.is_tracer(value) and jax.typeof(value).weak_type:
-                self.totals.update((id(value), old) for old in node.children_at(step) if is_number(old))
+            self._note_totals(value, next(filter(is_number, node.children_at(step)), None))
             if change.before.get(step) is None and change.is_read_back_at(step):
                 held = (each.value for each in leaks.held_by(change.after.get(step)))
                 self.first_fillings.update(map(id, filter(values.is_tracer, held)))
         # The guard does not know the length of such a list, so it cannot tell which of the items are new.
         if node.appends_and_names_items and not node.whole:
             self.read_back = self.read_back or node
+
+    def _note_totals(self, stored: object, replaced: Node | None) -> None:
+        is_numpy = replaced is not None and isinstance(replaced.value, np.generic)  # whose sums are not weak
+        for value, _ in leaks.held_by(stored, self._callers_objects):
+            if values.is_tracer(value) and not value.ndim and (is_numpy or jax.typeof(value).weak_type):
+                self.totals[id(value)] = self.totals.get(id(value)) or (replaced if value is stored else None)
 
     def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
         node = change.record.node

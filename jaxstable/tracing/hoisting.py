@@ -1,6 +1,7 @@
 """Which values may become inputs of the program. To hoist a captured value is to make it one."""
 
 import collections
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxstable.capture import rules, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.sources import Source
 from jaxstable.compat.classes import Aval
 from jaxstable.tracing.history import TraceHistory, is_float, is_number
 from jaxstable.tracing.request import Request
@@ -48,11 +50,13 @@ def can_stay_on_host(request: Request, node: Node) -> bool:
     return node.kind is Kind.SCALAR and type(node.value) in (int, float) and not is_traced_by_contract
 
 
-def candidates(request: Request, history: TraceHistory) -> Candidates:
+def candidates(request: Request, history: TraceHistory, earlier: Collection[Source] | None) -> Candidates:
+    """`earlier` has the inputs of a trace that is to be repeated, whatever the history has learned since."""
     snapshot = request.snapshot
 
     def is_free(node: Node) -> bool:
-        return node not in request.pinned and node.source not in history.needed
+        is_needed = node.source in history.needed if earlier is None else node.source not in earlier
+        return node not in request.pinned and not is_needed
 
     def flows_into_jax(node: Node) -> bool:
         may_meet_users_operator = node.is_operand and snapshot.overloads_operators
@@ -73,7 +77,7 @@ def candidates(request: Request, history: TraceHistory) -> Candidates:
     summands = [node for node in request.arguments if _is_summand(request, node, history)]
     numbers = [node for node in (*varying, *summands) if can_compute and is_free(node) and node not in floats]
     # If one float needs a retrace anyway, a single program with holes serves them all.
-    if not all(node in floats or node in numbers for node in varying if is_float(node)):
+    if earlier is None and not all(node in floats or node in numbers for node in varying if is_float(node)):
         return Candidates(found, [node for node in numbers if not is_float(node)])
     return Candidates(found + floats, numbers)
 

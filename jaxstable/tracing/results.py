@@ -33,8 +33,9 @@ class Results:
     given: Sequence[Node]  # the caller's objects that the templates refer to
     updated: Sequence[Node]  # those of them that the function changes
     stored: Sequence[Leaf | Given]  # what it stores in those that are not stateful
+    stores_differentiable: bool  # whether any of that could carry a gradient
     first_fillings: Sequence[int]  # the flat outputs that fill an empty place which the function also reads
-    totals: Mapping[int, Node]  # the flat outputs that replace a Python number which it also reads, with that number
+    totals: Mapping[int, Node | None]  # `Effects.totals`, by position among the flat outputs
     constants: Sequence[str]  # the `repr` of each constant in the templates, for JAXSTABLE_VERIFY
     out_tree: PyTreeDef
     out_shardings: Sequence[Shardings]  # one for each flat output
@@ -80,6 +81,7 @@ class Describer:
             given=list(splitter.given),
             updated=list(dict.fromkeys(change.record.node for changes in updates for change in changes)),
             stored=splitter.stored,
+            stores_differentiable=splitter.stores_differentiable,
             first_fillings=[position for position, each in enumerate(outputs) if id(each) in effects.first_fillings],
             totals={n: effects.totals[id(each)] for n, each in enumerate(outputs) if id(each) in effects.totals},
             constants=splitter.constants,

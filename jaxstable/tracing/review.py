@@ -109,13 +109,16 @@ class Review:
     def _totals(self) -> Correction | None:
         """`self.tokens += n` must not turn a Python number into 32 bits, just because the argument `n` was traced."""
         recording, history = self.recording, self.history
-        for position, total in recording.results.totals.items():
-            behind = [recording.inputs[n] for n in jaxprs.inputs_behind(recording.jaxpr, [position])]
-            summands = {node.source for node in behind}
-            if all(hoisting.can_stay_on_host(self.request, node) for node in behind) and summands - history.summands:
+        for position, replaced in recording.results.totals.items():
+            inputs, operations = jaxprs.ancestry(recording.jaxpr, [position])
+            # Anything else, such as a schedule's rate, is likely to be an array in eager Python too.
+            is_total = replaced is not None or (operations and operations <= primitives.ARITHMETIC)
+            behind = [recording.inputs[n] for n in inputs]
+            summands = {node.source for node in behind} - history.summands
+            if is_total and summands and all(hoisting.can_stay_on_host(self.request, node) for node in behind):
                 history.summands |= summands
-                history.varying.add(total.source)
-                return WalkAgain(f"it computes `{total.label}` from Python numbers alone")
+                history.varying.update([] if replaced is None else [replaced.source])
+                return WalkAgain(f"it stores a number that Python computes from {names(behind)}")
         return None
 
     def _read_back(self) -> Correction | None:

@@ -6,12 +6,13 @@ A template refers to the caller's own objects by their place in the snapshot, so
 import dataclasses
 import types
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxstable import origins
 from jaxstable.capture import forms, kinds, objects, rules, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
@@ -30,6 +31,12 @@ _NOT_GIVEN = (Kind.CONSTANT, Kind.SCALAR, Kind.TREE, Kind.INPUT, Kind.ALIAS, Kin
 
 def _is_update_of_state(change: Change) -> bool:
     return change.record.node.stateful and change.record.target is not change.record.node.value
+
+
+def _may_carry_gradient(value: Any) -> bool:
+    if values.is_host_number(value):
+        return False
+    return not values.is_array(value) or jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _jax_can_build(value: object) -> bool:
@@ -64,6 +71,7 @@ class Splitter(Disassembler):
         self.given: dict[Node, Given] = {}
         self.constants: list[str] = []
         self.stored: list[Leaf | Given] = []
+        self.stores_differentiable = False
         self.default_sharding = PartitionSpec() if request.transform.is_mapped else None
         self._request = request
         self._copies = copies
@@ -134,6 +142,7 @@ class Splitter(Disassembler):
         part = self._give(self._inputs[id(value)]) if id(value) in self._inputs else super().part(value, depth)
         if isinstance(part, Leaf | Given):
             self.stored.append(part)
+            self.stores_differentiable |= _may_carry_gradient(value)
         return part
 
     def stop_at(self, value: object, depth: int) -> Part | None:
@@ -181,11 +190,10 @@ class Splitter(Disassembler):
                 continue
             if depth > _MAX_DEPTH:
                 raise ValueError(f"The function returned an object that is nested more than {_MAX_DEPTH} deep.")
-            cls = type(value)
-            is_data = cls in (list, dict, set, types.SimpleNamespace) or not origins.is_library_class(cls)
-            if rules.is_stateful(value) or (is_exposed and is_data):
+            if rules.is_stateful(value) or (is_exposed and objects.is_data(value)):
                 return True
-            pending += [(part, depth + 1, is_exposed and cls is tuple) for part in objects.contents(value).values()]
+            exposes_parts = is_exposed and type(value) is tuple
+            pending += [(part, depth + 1, exposes_parts) for part in objects.contents(value).values()]
         return False
 
     # Writes

@@ -1,12 +1,14 @@
 """Tells the writes that every call must repeat from those that belong to the trace."""
 
+import collections
+import types
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstable.capture import kinds, values
+from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import ALL_ITEMS, Step
@@ -17,6 +19,7 @@ from jaxstable.tracing import leaks
 from jaxstable.tracing.request import Request
 
 _SAME_FOR_ALL_CALLERS = (Kind.CONSTANT, Kind.SCALAR, Kind.IDENTITY, Kind.KNOWN, Kind.ALIAS)
+_CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict, collections.Counter)
 
 
 class Division(NamedTuple):
@@ -32,7 +35,7 @@ def callers_objects(request: Request) -> dict[int, Node]:
 
 
 def _is_empty_container(value: object) -> bool:
-    return type(value) in (list, dict, set) and not value
+    return type(value) in _CONTAINERS and not value
 
 
 class Divider:
@@ -52,7 +55,7 @@ class Divider:
     ) -> None:
         """`endings` has the changes for each way in which the function can end. See `Effects` for `unconditional`."""
         self._request = request
-        self._known = {*callers_objects(request), *map(id, copies.values())}
+        self.known = {*callers_objects(request), *map(id, copies.values())}
         # A write is the same on every call only if it is in each of these.
         compared = [*endings, *([] if unconditional is None else [unconditional])]
         self._alternatives = [{id(change.record.target): change for change in changes} for changes in compared]
@@ -84,7 +87,7 @@ class Divider:
 
     def _is_repeated(self, change: Change, step: Step) -> bool:
         node, value = change.record.node, change.after.get(step, MISSING)
-        held = list(leaks.held_by(value, self._known))
+        held = list(leaks.held_by(value, self.known))
         stand_ins = [each for each in held if self._is_stand_in(each.value)]
         for stand_in in stand_ins:
             self._check_can_be_output(change, step, stand_in)
@@ -94,7 +97,7 @@ class Divider:
         is_named = step in node.written or (ALL_ITEMS in node.written and not node.whole)
         if not is_named and change.record.target is node.value:
             return False
-        if any(id(each.value) in self._known for each in held) or self._is_conditional(change, step):
+        if any(id(each.value) in self.known for each in held) or self._is_conditional(change, step):
             return True
         if change.is_read_back_at(step):
             return change.is_piecewise and (values.is_plain_value(value) or _is_empty_container(value))
@@ -104,13 +107,28 @@ class Divider:
         return self._repeats_assignments and (node, step) in snapshot.assigned and (node, step) not in snapshot.counted
 
     def _check_can_be_remade(self, change: Change, step: Step) -> None:
-        value = change.after.get(step, MISSING)
-        if id(value) not in self._known and kinds.kind_of(value) is Kind.OPAQUE:
-            name = type(value).__name__
-            self.obstacle = f"it stores a new {name} in `{change.label_at(step)}`, which only Python can make again"
+        pending, seen = [change.after.get(step, MISSING)], set()
+        while pending:
+            value = pending.pop()
+            if id(value) in self.known or id(value) in seen or values.is_constant(value):
+                continue
+            seen.add(id(value))
+            if objects.is_ordinary(value) and (objects.is_data(value) or type(value) is tuple):
+                pending += objects.contents(value).values()
+            elif kinds.kind_of(value) is Kind.OPAQUE or self._is_mutable_tool(value):
+                name = type(value).__name__
+                self.obstacle = f"it stores a new {name} in `{change.label_at(step)}`, which only Python can make again"
+
+    def _is_mutable_tool(self, value: object) -> bool:
+        """Whether all calls would share one instance of a library's class, which the caller may go on to change."""
+        if not objects.is_ordinary(value) or not objects.is_mutable(value) or type(value) is types.CellType:
+            return False
+        if callable(value) or kinds.is_tree_node(value) or rules.is_stateful(value):
+            return False
+        return not any(values.is_tracer(each.value) for each in leaks.held_by(value, self.known))
 
     def _is_stand_in(self, value: object) -> bool:
-        return values.is_host_number(value) or (values.is_tracer(value) and id(value) not in self._known)
+        return values.is_host_number(value) or (values.is_tracer(value) and id(value) not in self.known)
 
     def _is_conditional(self, change: Change, step: Step) -> bool:
         others = [changes.get(id(change.record.target)) for changes in self._alternatives]

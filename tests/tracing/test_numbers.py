@@ -208,3 +208,62 @@ def test_an_argument_that_is_added_to_a_total_may_still_be_used_as_an_array():
 
     assert [add(n) for n in range(4)] == [0, 1, 2, 3]
     assert meter.total == 6
+
+
+# How a total starts, and the next total.
+TOTALS = {
+    "new key": ({}, lambda total, n: {"n": total.get("n", 0) + n}),
+    "tuple": ((0,), lambda total, n: (total[0] + n,)),
+    "object": (types.SimpleNamespace(n=0), lambda total, n: types.SimpleNamespace(n=total.n + n)),
+    "NumPy scalar": (np.int64(0), lambda total, n: total + n),
+}
+
+
+@pytest.mark.parametrize("name", TOTALS)
+def test_a_total_is_exact_wherever_it_is_kept(name):
+    expected, add = TOTALS[name]
+    meter = types.SimpleNamespace(total=expected)
+
+    @js.stable_jit
+    def feed(n):
+        meter.total = add(meter.total, n)
+
+    feed.clear_cache()
+    for n in range(10**9, 10**9 + 5):
+        feed(n)
+        expected = add(expected, n)
+    assert repr(meter.total) == repr(expected)
+
+
+def test_a_clock_that_decides_a_branch_keeps_its_precision():
+    def run(wrap):
+        env = types.SimpleNamespace(time=0.0, x=X)
+
+        @wrap
+        def step(dt):
+            env.time += dt
+            if env.time >= 1.0:  # ten tenths fall just short of it, but not in 32 bits
+                env.time, env.x = 0.0, env.x * 0
+
+        return [(step(0.1), env.time, env.x.tolist()) for _ in range(12)]
+
+    assert run(js.cond_dispatch) == run(lambda function: function)
+
+
+def test_storing_the_rate_of_a_schedule_leaves_the_step_traced():
+    schedule, log = optax.warmup_cosine_decay_schedule(0.0, 1.0, 3, 10), types.SimpleNamespace()
+
+    def scale(x, step):
+        log.rate = schedule(step)
+        return x * log.rate
+
+    fast = lambda step: js.stable_jit(scale)(X, step)
+    assert_settles(fast, lambda step: X * schedule(step), range(8), warm_up=2, untraced="scale")
+
+
+def test_verification_accepts_an_entry_from_before_another_float_was_needed(monkeypatch):
+    monkeypatch.setenv("JAXSTABLE_VERIFY", "1")
+    state = types.SimpleNamespace()
+    function = lambda x: (x + np.array_equal(state.compared, 1)) * state.factor
+    for state.compared, state.factor in [(2.0, 0.0), (2.0, 1.0), (0.5, 0.0), (2.0, 1.0)]:
+        assert_close(js.stable_jit(function)(X), function(X))

@@ -1,5 +1,6 @@
 """What a function stores lands on the user's objects after every call, as it does in eager Python."""
 
+import argparse
 import collections
 import contextvars
 import copy
@@ -418,6 +419,9 @@ RESETS = {
     "member that was read": ("env.ended = env.it is Phase.END; env.it = Phase.START", "env.it = Phase.END"),
     "list": ("env.it = []", "env.it.append(x)"),
     "list that was read": ("env.total = sum(env.it); env.it = []", "env.it.append(x)"),
+    "deque": ("env.it = collections.deque(maxlen=2)", "env.it.extend([1, 2, 3])"),
+    "Counter in a tuple": ("env.it = (collections.Counter(),)", "env.it[0]['n'] += 1"),
+    "defaultdict": ("env.it = collections.defaultdict(list)", "env.it['n'].append(1)"),
     "dict": ("env.it = {'n': 0}", "env.it['n'] += 1"),
     "item": ("env.table['n'] = 0", "env.table['n'] += 1"),
     "global": ("global level; level = 0", "global level; level += 1"),
@@ -461,6 +465,21 @@ def test_an_iterator_that_is_assigned_beside_an_array_is_new_on_every_call():
     for _ in range(3):
         reset(X)
         assert next(env.turns) == 0
+
+
+@pytest.mark.parametrize("make", [itertools.count, argparse.Namespace, collections.UserList])
+def test_a_library_object_inside_what_is_assigned_is_new_on_every_call(make):
+    env, made = types.SimpleNamespace(), []
+
+    @js.stable_jit
+    def reset(x):
+        env.position, env.tools = x * 2, [make()]
+
+    reset.clear_cache()
+    for _ in range(3):
+        reset(X)
+        made.append(env.tools[0])
+    assert len(set(map(id, made))) == 3
 
 
 def test_a_flag_that_is_the_only_write_still_marks_a_trace(wrap):
@@ -902,17 +921,18 @@ def test_a_module_that_is_copied_trains_by_itself():
 
 
 def test_grad_goes_through_an_unbounded_loop_beside_a_counter():
-    solver = types.SimpleNamespace(calls=0)
+    solver = types.SimpleNamespace(calls=0, iterations=0)
 
     @js.cond_dispatch
     def shrink(x):
         solver.calls += 1
         while x > 1:
             x = x / 2
+            solver.iterations += 1
         return x * solver.calls
 
     assert [jax.grad(shrink)(5.0) for _ in range(3)] == [1 / 8, 2 / 8, 3 / 8]
-    assert solver.calls == 3
+    assert (solver.calls, solver.iterations) == (3, 9)
 
 
 def test_a_function_that_runs_uncompiled_for_its_numpy_buffer_says_so():
