@@ -69,7 +69,7 @@ def is_mutable(value: object) -> bool:
 
 
 def is_data(value: object) -> bool:
-    """Of an ordinary object: whether it is a container or an instance of the user's, and so no tool of a library's."""
+    """Whether an ordinary object is a container, or an instance of one of the user's classes."""
     cls = type(value)
     is_container = issubclass(cls, list | dict | set | collections.deque | types.SimpleNamespace)
     return is_container or not origins.is_library_class(cls)

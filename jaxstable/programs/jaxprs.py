@@ -78,17 +78,17 @@ def ancestry(closed: AnyJaxpr, outputs: Sequence[int]) -> Ancestry:
         if not (used := [position for position, var in enumerate(eqn.outvars) if id(var) in behind]):
             continue
         name = equations.name_of(eqn)
-        if name not in (primitives.JIT, primitives.COND):
+        if name != primitives.JIT:
             names.add(name)
-            behind.update(map(id, eqn.invars))
-            continue
         if name == primitives.COND:
-            names.add(name)
-            behind.add(id(eqn.invars[0]))
-        for body, operands in equations.bindings(eqn) or ():
-            inner = ancestry(body, used)
-            names |= inner.primitives
-            behind.update(id(operands[position]) for position in inner.inputs)
+            behind.add(id(eqn.invars[0]))  # which chooses the branch
+        if name in (primitives.JIT, primitives.COND):  # each output of these may need only some of the operands
+            for body, operands in equations.bindings(eqn) or ():
+                inner = ancestry(body, used)
+                names |= inner.primitives
+                behind.update(id(operands[position]) for position in inner.inputs)
+        else:
+            behind.update(map(id, eqn.invars))
     return Ancestry([position for position, var in enumerate(jaxpr.invars) if id(var) in behind], names)
 
 

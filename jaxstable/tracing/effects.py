@@ -1,7 +1,7 @@
 """Sorts what one trace did to the user's objects, and to their copies."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -38,7 +38,6 @@ class Effects:
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
         self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
-        self._callers_objects: set[int] = set()  # ids, with those of their copies
         self._tallied: list[Change] = []  # on the user's own objects
         self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
@@ -56,7 +55,6 @@ class Effects:
         if not any(endings):
             return updates
         divider = writes.Divider(self._request, copies, endings, self.unconditional)
-        self._callers_objects = divider.known
         originals = {id(stand_in): node.value for node, stand_in in (*copies.items(), *tracers.items())}
         divider.survey([change for changes in endings for change in changes if self._is_plain(change)])
         for changes, found in zip(endings, updates):
@@ -74,6 +72,7 @@ class Effects:
                     if repeated is not None:
                         found.append(repeated)
                         self._add_repeated(repeated, take_back=found is updates[-1] and not is_to_copy)
+                        self._note_totals(repeated, divider.known)
                     if standing is not None and found is updates[-1]:
                         self._add_standing(standing, is_to_copy, originals)
         self.refusal, self.obstacle = divider.refusal, divider.obstacle
@@ -97,7 +96,6 @@ class Effects:
             if change.is_piecewise and (values.is_plain_value(value) or type(value) is HostNumber):
                 self._plain_values.append((node.value, step, value.node.value if type(value) is HostNumber else value))
                 self.advances_state |= values.is_plain_value(value) and change.is_read_back_at(step)
-            self._note_totals(value, next(filter(is_number, node.children_at(step)), None))
             if change.before.get(step) is None and change.is_read_back_at(step):
                 held = (each.value for each in leaks.held_by(change.after.get(step)))
                 self.first_fillings.update(map(id, filter(values.is_tracer, held)))
@@ -105,11 +103,16 @@ class Effects:
         if node.appends_and_names_items and not node.whole:
             self.read_back = self.read_back or node
 
-    def _note_totals(self, stored: object, replaced: Node | None) -> None:
-        is_numpy = replaced is not None and isinstance(replaced.value, np.generic)  # whose sums are not weak
-        for value, _ in leaks.held_by(stored, self._callers_objects):
-            if values.is_tracer(value) and not value.ndim and (is_numpy or jax.typeof(value).weak_type):
-                self.totals[id(value)] = self.totals.get(id(value)) or (replaced if value is stored else None)
+    def _note_totals(self, change: Change, callers_objects: Container[int]) -> None:
+        for step in change.steps:
+            stored = change.after.get(step, MISSING)
+            replaced = next(filter(is_number, change.record.node.children_at(step)), None)
+            is_numpy = replaced is not None and isinstance(replaced.value, np.generic)  # whose sums are not weak
+            for value, _ in leaks.held_by(stored, callers_objects):
+                if not values.is_tracer(value) or value.ndim or not (is_numpy or jax.typeof(value).weak_type):
+                    continue
+                if self.totals.get(id(value)) is None:  # one tracer may be stored in several places
+                    self.totals[id(value)] = replaced if value is stored else None
 
     def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
         node = change.record.node

@@ -74,7 +74,7 @@ def candidates(request: Request, history: TraceHistory, earlier: Collection[Sour
     floats: list[Node] = [
         node for node in varying if is_float(node) and flows_into_jax(node) and not (can_compute and node.is_operand)
     ]
-    summands = [node for node in request.arguments if _is_summand(request, node, history)]
+    summands = _summands(request, history)
     numbers = [node for node in (*varying, *summands) if can_compute and is_free(node) and node not in floats]
     # If one float needs a retrace anyway, a single program with holes serves them all.
     if earlier is None and not all(node in floats or node in numbers for node in varying if is_float(node)):
@@ -82,8 +82,8 @@ def candidates(request: Request, history: TraceHistory, earlier: Collection[Sour
     return Candidates(found + floats, numbers)
 
 
-def _is_summand(request: Request, node: Node, history: TraceHistory) -> bool:
-    return node.source in history.summands and can_stay_on_host(request, node)
+def _summands(request: Request, history: TraceHistory) -> list[Node]:
+    return [node for node in request.arguments if node.source in history.summands and can_stay_on_host(request, node)]
 
 
 def _jax_arrays(request: Request) -> list[Node]:
@@ -103,7 +103,8 @@ def concrete_at_first(request: Request, captured: list[Node], history: TraceHist
         for node in (*request.arguments, *captured)
         if has_value(node) and (node.source in history.needed or _is_better_concrete(request, node))
     }
-    concrete.update({node for node in request.arguments if _is_summand(request, node, history)}.difference(captured))
+    # A summand for which no host number stands in must be the real number, as a tracer has only 32 bits.
+    concrete.update(set(_summands(request, history)).difference(captured))
     for library in rules.libraries:
         concrete.update(node for node in library.scalars_to_keep(snapshot) if node not in request.pinned)
     if snapshot.obstacle or history.reads_back:

@@ -111,13 +111,15 @@ class Review:
         recording, history = self.recording, self.history
         for position, replaced in recording.results.totals.items():
             inputs, operations = jaxprs.ancestry(recording.jaxpr, [position])
-            # Anything else, such as a schedule's rate, is likely to be an array in eager Python too.
-            is_total = replaced is not None or (operations and operations <= primitives.ARITHMETIC)
+            is_plain_arithmetic = bool(operations) and operations <= primitives.ARITHMETIC
+            if replaced is None and not is_plain_arithmetic:
+                continue  # such as a schedule's rate, which is likely to be an array in eager Python too
             behind = [recording.inputs[n] for n in inputs]
             summands = {node.source for node in behind} - history.summands
-            if is_total and summands and all(hoisting.can_stay_on_host(self.request, node) for node in behind):
+            if summands and all(hoisting.can_stay_on_host(self.request, node) for node in behind):
                 history.summands |= summands
-                history.varying.update([] if replaced is None else [replaced.source])
+                if replaced is not None:
+                    history.varying.add(replaced.source)
                 return WalkAgain(f"it stores a number that Python computes from {names(behind)}")
         return None
 

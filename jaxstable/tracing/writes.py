@@ -19,6 +19,7 @@ from jaxstable.tracing import leaks
 from jaxstable.tracing.request import Request
 
 _SAME_FOR_ALL_CALLERS = (Kind.CONSTANT, Kind.SCALAR, Kind.IDENTITY, Kind.KNOWN, Kind.ALIAS)
+# Exact types, which hold nothing but their items. Emptying any other that is also read costs a retrace.
 _CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict, collections.Counter)
 
 
@@ -55,6 +56,7 @@ class Divider:
     ) -> None:
         """`endings` has the changes for each way in which the function can end. See `Effects` for `unconditional`."""
         self._request = request
+        # The ids of the caller's objects and of their copies.
         self.known = {*callers_objects(request), *map(id, copies.values())}
         # A write is the same on every call only if it is in each of these.
         compared = [*endings, *([] if unconditional is None else [unconditional])]
@@ -115,11 +117,11 @@ class Divider:
             seen.add(id(value))
             if objects.is_ordinary(value) and (objects.is_data(value) or type(value) is tuple):
                 pending += objects.contents(value).values()
-            elif kinds.kind_of(value) is Kind.OPAQUE or self._is_mutable_tool(value):
+            elif kinds.kind_of(value) is Kind.OPAQUE or self._is_shared_library_object(value):
                 name = type(value).__name__
                 self.obstacle = f"it stores a new {name} in `{change.label_at(step)}`, which only Python can make again"
 
-    def _is_mutable_tool(self, value: object) -> bool:
+    def _is_shared_library_object(self, value: object) -> bool:
         """Whether all calls would share one instance of a library's class, which the caller may go on to change."""
         if not objects.is_ordinary(value) or not objects.is_mutable(value) or type(value) is types.CellType:
             return False
