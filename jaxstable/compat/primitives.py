@@ -12,6 +12,7 @@ CUSTOM_VJP = "custom_vjp_call"
 CUSTOM_VMAP = "custom_vmap_call"
 PURE_CALLBACK = "pure_callback"
 REDUCE = "reduce"
+ROUND = "round"
 NEW_REF = "new_ref"
 PERMUTE = "ppermute"
 VARY = "pvary"
@@ -20,7 +21,8 @@ CALLBACKS = frozenset({PURE_CALLBACK, "io_callback", "debug_callback"})
 # These may hold the jaxpr of a function of the user's, which JAX has cached by identity.
 REDUCTIONS = frozenset({REDUCE, "reduce_window", "scatter"})
 MOVE_DATA = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", VARY, "stage", "reshard"})
-ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "convert_element_type"})
+# No operator or builtin of Python makes these, so what comes out of one is an array in eager Python too.
+ONLY_FOR_ARRAYS = frozenset({"cos", "sin", "tanh", "exp", "log", "log1p", "sqrt", "rsqrt", "logistic", "random_seed"})
 REF_LIFETIME = frozenset({NEW_REF, "empty_ref", "free_ref", "accum_grad_in_ref"})
 # These name a mesh axis, but no device waits for another.
 NAME_AN_AXIS_LOCALLY = frozenset({VARY, "axis_index", "reduced_vary_cast", "vary_unreduced_cast"})

@@ -107,9 +107,12 @@ class Effects:
         for step in change.steps:
             stored = change.after.get(step, MISSING)
             replaced = next(filter(is_number, change.record.node.children_at(step)), None)
-            is_numpy = replaced is not None and isinstance(replaced.value, np.generic)  # whose sums are not weak
             for value, _ in leaks.held_by(stored, callers_objects):
-                if not values.is_tracer(value) or value.ndim or not (is_numpy or jax.typeof(value).weak_type):
+                if not values.is_tracer(value) or value.ndim:
+                    continue
+                # Each total costs the review a pass over the program, so a model's scalar weights are left out.
+                is_weak_or_whole = jax.typeof(value).weak_type or jax.dtypes.issubdtype(value.dtype, np.integer)
+                if replaced is None and not is_weak_or_whole:
                     continue
                 if self.totals.get(id(value)) is None:  # one tracer may be stored in several places
                     self.totals[id(value)] = replaced if value is stored else None

@@ -3,6 +3,9 @@
 import dataclasses
 from collections.abc import Iterable
 
+import jax
+import numpy as np
+
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import primitives
 from jaxstable.programs import callbacks, fingerprint, jaxprs
@@ -111,9 +114,8 @@ class Review:
         recording, history = self.recording, self.history
         for position, replaced in recording.results.totals.items():
             inputs, operations = jaxprs.ancestry(recording.jaxpr, [position])
-            is_plain_arithmetic = bool(operations) and operations <= primitives.ARITHMETIC
-            if replaced is None and not is_plain_arithmetic:
-                continue  # such as a schedule's rate, which is likely to be an array in eager Python too
+            if not _may_be_python_number(recording.jaxpr.out_avals[position], operations, replaced):
+                continue
             behind = [recording.inputs[n] for n in inputs]
             summands = {node.source for node in behind} - history.summands
             if summands and all(hoisting.can_stay_on_host(self.request, node) for node in behind):
@@ -164,3 +166,14 @@ class Review:
             hints.lent |= rewritten
             return WalkAgain(reason)
         return self._keep(self.hoisted, reason)
+
+
+def _may_be_python_number(stored: jax.core.ShapedArray, operations: set[str], replaced: Node | None) -> bool:
+    """Whether eager Python might have stored a number where the trace stored a scalar made by these operations."""
+    if operations & primitives.ONLY_FOR_ARRAYS:  # such as a schedule's rate
+        return False
+    if replaced is None and not operations:  # an argument, stored as it is
+        return False
+    # Python's numbers give weak types, except through `round` or in a sum with a NumPy scalar.
+    replaces_numpy = replaced is not None and isinstance(replaced.value, np.generic)
+    return stored.weak_type or primitives.ROUND in operations or replaces_numpy

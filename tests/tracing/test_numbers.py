@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import types
@@ -235,6 +236,41 @@ def test_a_total_is_exact_wherever_it_is_kept(name):
     assert repr(meter.total) == repr(expected)
 
 
+# What is added to the total.
+SUMMANDS = {
+    "floor division": lambda n: n // 2,
+    "remainder": lambda n: n % (2**30),
+    "power": lambda n: n**2,
+    "root": lambda n: n**0.5,
+    "shift": lambda n: n << 1,
+    "abs": abs,
+    "round": lambda n: round(n / 3),
+    "comparison": lambda n: n * (n > 0),
+    "max": lambda n: max(n, 0),
+    "choice": lambda n: n if n > 0 else 1,
+}
+
+
+@pytest.mark.parametrize("transform", [js.stable_jit, js.cond_dispatch])
+@pytest.mark.parametrize("name", SUMMANDS)
+def test_a_total_is_exact_whatever_python_computes_it_with(name, transform):
+    summand, numbers = SUMMANDS[name], range(10**9, 10**9 + 5)
+    meter = types.SimpleNamespace(total=0, totals=(0,))
+
+    def add(n):
+        meter.total += summand(n)
+
+    def add_in_a_tuple(n):
+        meter.totals = (meter.totals[0] + summand(n),)
+
+    for function in map(transform, (add, add_in_a_tuple)):
+        function.clear_cache()
+        for n in numbers:
+            function(n)
+    expected = list(itertools.accumulate(map(summand, numbers)))[-1]
+    assert repr((meter.total, meter.totals)) == repr((expected, (expected,)))
+
+
 def test_a_clock_that_decides_a_branch_keeps_its_precision():
     def run(wrap):
         env = types.SimpleNamespace(time=0.0, x=X)
@@ -250,13 +286,15 @@ def test_a_clock_that_decides_a_branch_keeps_its_precision():
     assert run(js.cond_dispatch) == run(lambda function: function)
 
 
-def test_storing_the_rate_of_a_schedule_leaves_the_step_traced():
-    schedule, log = optax.warmup_cosine_decay_schedule(0.0, 1.0, 3, 10), types.SimpleNamespace()
+@pytest.mark.parametrize("placeholder", [None, 0.0])
+def test_storing_the_rate_of_a_schedule_leaves_the_step_traced(placeholder):
+    schedule, log = optax.warmup_cosine_decay_schedule(0.0, 1.0, 3, 10), types.SimpleNamespace(rate=placeholder)
 
     def scale(x, step):
         log.rate = schedule(step)
         return x * log.rate
 
+    js.stable_jit(scale).clear_cache()
     fast = lambda step: js.stable_jit(scale)(X, step)
     assert_settles(fast, lambda step: X * schedule(step), range(8), warm_up=2, untraced="scale")
 
