@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import error_kinds, jits, trace_caches
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.programs import fresh, jaxprs
-from jaxstable.tracing import leaks, results, swallowed
+from jaxstable.tracing import borrowing, leaks, results, swallowed
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
 from jaxstable.tracing.numbers import Ledger
@@ -133,7 +132,7 @@ class Attempt:
         call, copies, lent = copy_call(request.snapshot, [*self._inputs, *numbers], leaves, request.pinned)
         self._stand_in_ids = {*map(id, copies.values()), *(id(tracers[node]) for node in captured)}
         describer = results.Describer(request, copies, tracers)
-        with self._lending(lent, copies):
+        with self._lending(lent, copies), borrowing.unbounded_deques(request.snapshot):
             watched, endings = Journal(request.snapshot, copies), []
             self.ledger.before_first_condition = lambda: self.effects.note_condition(watched.changes())
             try:
@@ -181,7 +180,7 @@ class Attempt:
         if not lent:
             yield
             return
-        with _lending_lock:
+        with borrowing.lock:
             places = [(copies.get(node.parent, node.parent.value), node.step) for node in lent if node.parent]
             before = [objects.read_stored(*place) for place in places]
             try:
@@ -192,6 +191,3 @@ class Attempt:
                 self.effects.undo_for_good()  # as a later undo would bring the stand-ins back
                 for (target, step), value in zip(places, before):
                     objects.write_parts(target, (step,), {step: value})
-
-
-_lending_lock = threading.RLock()  # two traces must not save and restore each other's stand-ins

@@ -12,7 +12,7 @@ from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import CONTENTS, Step
 from jaxstable.capture.values import MISSING
 from jaxstable.errors import ControlFlowError
-from jaxstable.tracing import leaks, writes
+from jaxstable.tracing import borrowing, leaks, writes
 from jaxstable.tracing.history import is_number
 from jaxstable.tracing.numbers import NUMBER_TYPES, HostNumber
 from jaxstable.tracing.request import Request
@@ -142,7 +142,8 @@ class Effects:
 
     def undo_tallies(self) -> None:
         """Before a new walk, after which every call may repeat them."""
-        journal.undo(self._tallied)
+        with borrowing.unbounded_deques(self._snapshot):  # as they were when the changes were noted
+            journal.undo(self._tallied)
 
     def keep_plain_values(self) -> None:
         """After the user's own exception. The numbers that were assigned before it stand, as in eager Python."""

@@ -1,5 +1,6 @@
 """Finds, after a trace, the places that the next walk must treat differently."""
 
+import collections
 import importlib
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[
     has_paths = recording.has_branched or effects.unconditional is not None
     for node in request.snapshot.nodes:
         for step in () if node.whole else node.written:
+            if step == ALL_ITEMS and _hides_additions(request, effects, node, has_paths):
+                yield node, step
             if step == ALL_ITEMS or step in node.children:
                 continue
             if _may_be_lost_assignment(request, effects, node, step):
@@ -37,6 +40,18 @@ def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[
                 known = known or writes.callers_objects(request)
                 if id(objects.read_stored(node.value, step)) in known:
                     yield node, step
+
+
+def _hides_additions(request: Request, effects: Effects, node: Node, has_paths: bool) -> bool:
+    """Whether what a call adds to this container must be repeated, and cannot be told from how the trace left it."""
+    if type(node.value) is collections.deque:
+        return bool(node.children)  # the code reads `maxlen`, so the bound had to stay on
+    if type(node.value) is not set:
+        return False
+    # Adding a member that is there already leaves no sign.
+    if has_paths or any(holder is node for holder, _ in effects.repeated):
+        return True
+    return not writes.callers_objects(request).keys().isdisjoint(map(id, node.value))
 
 
 def _may_be_lost_assignment(request: Request, effects: Effects, node: Node, step: Step) -> bool:

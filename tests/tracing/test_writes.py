@@ -646,6 +646,71 @@ class Counter:
         return self.total.sum()
 
 
+# A container in which an addition may leave no sign, what `step` adds, and what other code does between two calls.
+FULL_CONTAINERS = {
+    "deque of arrays": ("collections.deque([ONES, 2 * ONES], maxlen=2)", "it.append(x)", "pass"),
+    "deque of one array": ("collections.deque([ONES] * 3, maxlen=3)", "it.append(x)", "it.append(-x)"),
+    "deque of one constant": ("collections.deque([1, 1], maxlen=2)", "it.append(1)", "it.append(0)"),
+    "deque with room for one": ("collections.deque([1], maxlen=2)", "it.append(1); it.append(x)", "it.reverse()"),
+    "deque whose bound is read": ("collections.deque([2, 2], maxlen=2)", "it.append(it.maxlen)", "it.append(0)"),
+    "set": ("{1}", "it.add(1)", "it.clear()"),
+    "set that others add to": ("set()", "it.add(1)", "it.symmetric_difference_update({1, 2})"),
+}
+
+
+@pytest.mark.parametrize("counts_traces", [False, True])
+@pytest.mark.parametrize("name", FULL_CONTAINERS)
+def test_an_addition_on_one_path_lands_whatever_the_container_holds(load, name, counts_traces):
+    start, add, change = FULL_CONTAINERS[name]
+    source = f"""
+        it, traces = {start}, collections.deque(maxlen=1)
+        @wrap
+        def step(x):
+            {"traces.append(1)" if counts_traces else "pass"}
+            if x[0] > 0:
+                {add}
+        def call(x):
+            step(x)
+            after_the_step = list(it)
+            {change}
+            return after_the_step
+        state = lambda: (getattr(it, "maxlen", None), traces.maxlen)
+    """
+    signs = [1, -1, 1, 1, -1, -1] * 3
+    assert_like_eager(load, source, js.cond_dispatch, [sign * (X + n) for n, sign in enumerate(signs, 1)], warm_up=12)
+
+
+def test_an_object_is_added_again_to_a_set_that_held_it_at_first(wrap):
+    counter = Counter()
+    updated = {counter}
+
+    @wrap
+    def add(x):
+        counter.add(x)
+        updated.add(counter)
+
+    add.clear_cache()
+    for _ in range(3):
+        add(X)
+    for other in range(3):
+        updated.clear()
+        updated.add(other)
+        add(X)
+        assert updated == {counter, other}
+
+
+def test_a_deque_keeps_its_bound_when_the_trace_raises(wrap):
+    recent = collections.deque([X], maxlen=1)
+
+    def fail(x):
+        recent.append(x + 1)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        wrap(fail)(X)
+    assert recent.maxlen == 1 and recent[0] is X
+
+
 def test_each_caller_gets_its_own_writes(wrap):
     first, second = Counter(), Counter()
     wrap(first.add)(X)

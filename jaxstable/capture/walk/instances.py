@@ -118,9 +118,8 @@ def _use_attribute(walk: Walk, node: Node, step: Step, usage: Usage, user: Node 
     layout = known_layout(cls)
     if name in _WRITE_ONLY_METHODS.get(cls, ()):
         node.note_write(ALL_ITEMS)
-        if cls is collections.deque:
-            walk.read_child(node, Step(SLOT, "maxlen"), fixed=True)
-        return usage.uses == {Use.CALLED} or Use.WHOLE in usage.uses
+        is_called = usage.uses == {Use.CALLED} or Use.WHOLE in usage.uses
+        return is_called and not walk.must_read(node, ALL_ITEMS)
     is_only_called = usage.uses == {Use.CALLED} and not usage.aliases and not usage.passed_to
     if cls is dict and is_only_called and usage.parts.keys() == {RETURNED}:
         _read_whole(walk, node, usage.parts[RETURNED], user)

@@ -92,11 +92,15 @@ class Walk:
                 self.snapshot.assigned.add((holder, step))
             if Use.COUNTED in usage.uses:
                 self.snapshot.counted.add((holder, step))
-            if (holder.source, step) in self._also_read:
+            if self.must_read(holder, step):
                 return WHOLE
             if Use.COUNTED in usage.uses and not _is_tally(holder.value, step):
                 return WHOLE
         return usage if usage.is_read else None
+
+    def must_read(self, holder: Node, step: Step) -> bool:
+        """Whether an earlier trace has shown that the old value of this written part matters."""
+        return (holder.source, step) in self._also_read
 
     def when_named(self, name: str, action: Callable[[], None]) -> None:
         """Act once some code has this name or string in it, or a string in the call's state spells it."""
