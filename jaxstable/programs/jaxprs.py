@@ -70,8 +70,8 @@ class Ancestry(NamedTuple):
     primitives: set[str]
 
 
-def ancestry(closed: AnyJaxpr, outputs: Sequence[int]) -> Ancestry:
-    """Of the outputs at these positions."""
+def ancestry(closed: AnyJaxpr, outputs: Sequence[int], with_conditions: bool) -> Ancestry:
+    """Of the outputs at these positions. Without conditions, what only chooses among values is left out."""
     jaxpr, names = equations.open_jaxpr(closed), set()
     behind = {id(jaxpr.outvars[position]) for position in outputs}
     for eqn in reversed(jaxpr.eqns):
@@ -80,13 +80,15 @@ def ancestry(closed: AnyJaxpr, outputs: Sequence[int]) -> Ancestry:
         name = equations.name_of(eqn)
         if name != primitives.JIT:
             names.add(name)
-        if name == primitives.COND:
-            behind.add(id(eqn.invars[0]))  # which chooses the branch
+        if name == primitives.COND and with_conditions:
+            behind.add(id(eqn.invars[0]))
         if name in (primitives.JIT, primitives.COND):  # each output of these may need only some of the operands
             for body, operands in equations.bindings(eqn) or ():
-                inner = ancestry(body, used)
+                inner = ancestry(body, used, with_conditions)
                 names |= inner.primitives
                 behind.update(id(operands[position]) for position in inner.inputs)
+        elif name == primitives.SELECT and not with_conditions:
+            behind.update(map(id, eqn.invars[1:]))
         else:
             behind.update(map(id, eqn.invars))
     return Ancestry([position for position, var in enumerate(jaxpr.invars) if id(var) in behind], names)

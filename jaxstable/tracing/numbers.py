@@ -6,7 +6,7 @@ Python's precision, and passes the results to the program. Any other use needs t
 
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -166,6 +166,14 @@ class HostNumber(NumberTracer):
             return HostNumber(ledger, node, roots, size)
         ledger.note_condition()
         return value
+
+
+def shared_by(candidates: Sequence[object]) -> HostNumber | None:
+    """If all are host numbers of one formula, as when several paths compute it, one that can stand for them all."""
+    numbers = [each for each in candidates if type(each) is HostNumber]
+    if len(numbers) < len(candidates) or len({number.node for number in numbers}) != 1:
+        return None
+    return next((number for number in numbers if number.may_be_array), numbers[0])
 
 
 def _is_number(value: object) -> bool:

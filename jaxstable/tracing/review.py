@@ -111,19 +111,27 @@ class Review:
 
     def _totals(self) -> Correction | None:
         """`self.tokens += n` must not turn a Python number into 32 bits, just because the argument `n` was traced."""
-        recording, history = self.recording, self.history
-        for position, replaced in recording.results.totals.items():
-            inputs, operations = jaxprs.ancestry(recording.jaxpr, [position])
-            if not _may_be_python_number(recording.jaxpr.out_avals[position], operations, replaced):
-                continue
-            behind = [recording.inputs[n] for n in inputs]
-            summands = {node.source for node in behind} - history.summands
-            if summands and all(hoisting.can_stay_on_host(self.request, node) for node in behind):
-                history.summands |= summands
-                if replaced is not None:
-                    history.varying.add(replaced.source)
-                return WalkAgain(f"it stores a number that Python computes from {names(behind)}")
+        results, history = self.recording.results, self.history
+        # With several endings, every write passes through the choice among them, even one that is the same in all.
+        has_endings = len(results.templates) > 1
+        for position, replaced in results.totals.items():
+            for with_conditions in (True, False) if has_endings else (True,):
+                behind = self._scalars_behind(position, replaced, with_conditions)
+                if summands := {node.source for node in behind} - history.summands:
+                    history.summands |= summands
+                    if replaced is not None:
+                        history.varying.add(replaced.source)
+                    return WalkAgain(f"it stores a number that Python computes from {names(behind)}")
         return None
+
+    def _scalars_behind(self, position: int, replaced: Node | None, with_conditions: bool) -> list[Node]:
+        """The arguments from which Python could compute this output by itself. Empty if it could not."""
+        recording = self.recording
+        inputs, operations = jaxprs.ancestry(recording.jaxpr, [position], with_conditions)
+        if not _may_be_python_number(recording.jaxpr.out_avals[position], operations, replaced):
+            return []
+        behind = [recording.inputs[n] for n in inputs]
+        return behind if all(hoisting.can_stay_on_host(self.request, node) for node in behind) else []
 
     def _read_back(self) -> Correction | None:
         changed = self.recording.effects.read_back

@@ -271,6 +271,41 @@ def test_a_total_is_exact_whatever_python_computes_it_with(name, transform):
     assert repr((meter.total, meter.totals)) == repr((expected, (expected,)))
 
 
+@pytest.mark.parametrize("is_added_first", [False, True])
+def test_a_total_is_exact_beside_arms_that_cannot_be_merged(is_added_first):
+    def record(meter, x, n):
+        if is_added_first:
+            meter.total += n
+        if x > 0:
+            meter.log.append(x)
+        if not is_added_first:
+            meter.total += n
+
+    ours, eager = (types.SimpleNamespace(total=0, log=[]) for _ in range(2))
+    fast = js.cond_dispatch(record)
+    fast.clear_cache()
+    for n in range(10**9, 10**9 + 6):
+        x = jnp.float32((-1) ** n)
+        fast(ours, x, n)
+        record(eager, x, n)
+    assert repr(ours) == repr(eager)
+
+
+def test_a_counter_and_a_total_are_exact_beside_results_that_cannot_be_merged():
+    def judge(meter, x, n):
+        meter.calls += 1
+        meter.total += n * meter.calls
+        if x > 0:
+            return x
+        return "skipped"
+
+    ours, eager = (types.SimpleNamespace(calls=0, total=0) for _ in range(2))
+    for n in range(10**8, 10**8 + 8):
+        x = jnp.float32((-1) ** n)
+        assert_close(js.cond_dispatch(judge)(ours, x, n), judge(eager, x, n))
+    assert repr(ours) == repr(eager)
+
+
 def test_a_clock_that_decides_a_branch_keeps_its_precision():
     def run(wrap):
         env = types.SimpleNamespace(time=0.0, x=X)

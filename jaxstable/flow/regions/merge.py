@@ -23,6 +23,7 @@ from jaxstable.flow.regions import leaf_types, mismatches, sketches, stand_ins
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.sketches import Sketch, original_of
 from jaxstable.flow.session import Construct
+from jaxstable.tracing import numbers
 
 _PLAIN_DATA = (tuple, list, dict, types.CellType, types.SimpleNamespace, types.FunctionType)
 
@@ -118,6 +119,8 @@ class Merge:
             return Const(first)
         if all(type(each) is TraceState for each in originals):
             return Const(first)
+        if (number := numbers.shared_by(originals)) is not None:
+            return Const(number)
         if all(map(values.is_jax_value, originals)):
             return self._merge_leaves(parts, label, may_trace_numbers)
         if all(sketches.is_structure(each) and _is_same_sort(first, each) for each in originals):
@@ -218,16 +221,16 @@ class Merge:
 
     def outline(self) -> tuple:
         """Equal for two merges whose leaves mean the same."""
-        numbers: dict[Part, int] = {}
+        positions: dict[Part, int] = {}
 
         def of_part(part: Part) -> object:
             if isinstance(part, Const):
                 return repr(part.value) if values.is_constant(part.value) else id(part.value)
             if isinstance(part, Leaf):
                 return part, self.variations[part.position].type
-            if part in numbers:
-                return "seen", numbers[part]
-            numbers[part] = len(numbers)
+            if part in positions:
+                return "seen", positions[part]
+            positions[part] = len(positions)
             return type(original_of(part)), of_parts(sketches.parts_of(part))
 
         def of_parts(parts: Parts) -> tuple:
