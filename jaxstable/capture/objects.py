@@ -197,6 +197,15 @@ def write_parts(target: object, steps: tuple[Step, ...] | None, parts: Mapping[S
                 write(target, step, value)
 
 
+def write_part(target: object, step: Step, value: object) -> None:
+    """As `write`, unless that value is there already."""
+    write_parts(target, (step,), {step: value})
+
+
+def set_maxlen(deque: collections.deque, maxlen: int | None) -> None:
+    collections.deque.__init__(deque, list(collections.deque.__iter__(deque)), maxlen)  # the only way to set it
+
+
 def overwrite(target: object, parts: Mapping[Step, object]) -> None:
     """Make `parts` the whole contents of a mutable object."""
     layout, before = layout_of(type(target)), contents(target)
@@ -213,7 +222,7 @@ def _overwrite_items(target: Any, layout: Layout, parts: Mapping[Step, Any]) -> 
     base = layout.base
     items = {step.key: item for step, item in parts.items() if step.how == ITEM}
     if base is collections.deque and parts.get(_MAXLEN) != read(target, _MAXLEN):
-        base.__init__(target, (), parts[_MAXLEN])  # the only way to set it
+        set_maxlen(target, parts[_MAXLEN])
     if layout.is_mapping:
         _overwrite_entries(target, base, items)
         return

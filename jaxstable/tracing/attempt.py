@@ -190,4 +190,4 @@ class Attempt:
             finally:
                 self.effects.undo_for_good()  # as a later undo would bring the stand-ins back
                 for (target, step), value in zip(places, before):
-                    objects.write_parts(target, (step,), {step: value})
+                    objects.write_part(target, step, value)

@@ -5,6 +5,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+from jaxstable.capture import objects
 from jaxstable.capture.snapshot import Snapshot
 from jaxstable.capture.sources import ALL_ITEMS
 
@@ -29,12 +30,8 @@ def unbounded_deques(snapshot: Snapshot) -> Iterator[None]:
         bounds = [(deque, deque.maxlen) for deque in appended_to if deque.maxlen is not None]
         try:
             for deque, _ in bounds:
-                _set_maxlen(deque, None)
+                objects.set_maxlen(deque, None)
             yield
         finally:
             for deque, maxlen in bounds:
-                _set_maxlen(deque, maxlen)
-
-
-def _set_maxlen(deque: collections.deque, maxlen: int | None) -> None:
-    collections.deque.__init__(deque, list(deque), maxlen)  # the only way to set it
+                objects.set_maxlen(deque, maxlen)

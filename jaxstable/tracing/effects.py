@@ -148,7 +148,7 @@ class Effects:
     def keep_plain_values(self) -> None:
         """After the user's own exception. The numbers that were assigned before it stand, as in eager Python."""
         for target, step, value in self._plain_values:
-            objects.write_parts(target, (step,), {step: value})
+            objects.write_part(target, step, value)
 
     def undo_for_good(self) -> None:
         self.undo()
@@ -161,7 +161,7 @@ class Effects:
     def keep_tallies(self) -> None:
         """Move writes that are never read back, such as a trace counter, from copies to the user's objects."""
         for target, step, value in self._tallies:
-            objects.write_parts(target, (step,), {step: value})
+            objects.write_part(target, step, value)
 
     def changed_buffers(self) -> list[np.ndarray]:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]

@@ -25,11 +25,12 @@ def unread_but_needed(request: Request, recording: Recording) -> Iterator[tuple[
     has_paths = recording.has_branched or effects.unconditional is not None
     for node in request.snapshot.nodes:
         for step in () if node.whole else node.written:
-            if step == ALL_ITEMS and _hides_additions(request, effects, node, has_paths):
-                yield node, step
-            if step == ALL_ITEMS or step in node.children:
+            if step == ALL_ITEMS:
+                if _hides_additions(request, effects, node, has_paths):
+                    yield node, step
+            elif step in node.children:
                 continue
-            if _may_be_lost_assignment(request, effects, node, step):
+            elif _may_be_lost_assignment(request, effects, node, step):
                 yield node, step
             elif (node, step) in effects.standing:
                 continue

@@ -51,7 +51,7 @@ class Scope:
             for stateful, name, owner in owners:
                 object.__setattr__(stateful, name, owner)
             for target, step, value in self._kept:
-                objects.write_parts(target, (step,), {step: value})
+                objects.write_part(target, step, value)
 
     def keep_plain_values(self) -> None:
         """Before an exception that every path raises. The numbers assigned so far stand, as in eager Python."""
