@@ -2,7 +2,7 @@
 
 
 class ControlFlowError(TypeError):
-    """Python control flow on a traced value, or a write of one, that cannot be compiled as written.
+    """Python that cannot be part of one program, where one is demanded.
 
     The message names the file and line, what stands in the way, and the remedy. For example, the arms of
 
@@ -16,6 +16,16 @@ class ControlFlowError(TypeError):
     """
 
     __module__ = "jaxstable"
+
+
+def make_final(error: ControlFlowError | None) -> None:
+    """Mark a refusal that host steps cannot get around."""
+    if error is not None:
+        vars(error)["_is_final"] = True
+
+
+def is_final(error: BaseException) -> bool:
+    return "_is_final" in vars(error)
 
 
 class RecompileWarning(UserWarning):

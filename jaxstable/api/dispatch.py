@@ -15,6 +15,7 @@ class Dispatch(Flow, Jit):
     """`cond_dispatch` with some options."""
 
     name = "cond_dispatch"
+    shares_containers = True
 
     def __init__(self, fun: Callable, flow_options: FlowOptions, jit_options: Keywords) -> None:
         Jit.__init__(self, fun, jit_options)

@@ -5,20 +5,20 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias, overload
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxstable import origins
 from jaxstable.api.options import require_callable
 from jaxstable.api.wrapper import P, R, Wrapped, wrap_with
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import originals, traces
-from jaxstable.compat.classes import INFER_SPECS, Aval
+from jaxstable.compat.classes import INFER_SPECS
+from jaxstable.flow import mapping
 from jaxstable.flow.transform import Flow, FlowOptions, Mode
 from jaxstable.tracing import shardings
 from jaxstable.tracing.transform import Shardings
 
 AnyMesh: TypeAlias = jax.sharding.Mesh | jax.sharding.AbstractMesh | None
-_WHOLE = PartitionSpec()
 
 
 class _Required:
@@ -40,64 +40,34 @@ class ShardMap(Flow):
 
     def __init__(self, in_specs: Shardings, out_specs: Shardings, options: Keywords, flow_options: FlowOptions) -> None:
         self.in_shardings, self.out_shardings = in_specs, out_specs
-        self._options = options
+        self.map_options = options
         self.key = (shardings.key_of(in_specs), shardings.key_of(out_specs), tuple(options.items()))
         self.configure(flow_options)
 
-    def _map_options(self) -> Keywords:
-        return {"in_specs": self.in_shardings, "out_specs": self.out_shardings, **self._options}
+    def _all_options(self) -> Keywords:
+        return {"in_specs": self.in_shardings, "out_specs": self.out_shardings, **self.map_options}
 
     def describe(self) -> dict[str, object]:
-        return {**super().describe(), **self._map_options()}
+        return {**super().describe(), **self._all_options()}
 
     def decorator(self) -> Callable[[Callable], Callable]:
-        return functools.partial(stable_shard_map, **self._map_options(), **self.flow_options._asdict())
+        return functools.partial(stable_shard_map, **self._all_options(), **self.flow_options._asdict())
 
     def call(self, call: Call) -> Any:
-        mapped = originals.shard_map(lambda *args: self.inline(Call(call.fun, args, {})), **self._map_options())
+        mapped = originals.shard_map(lambda *args: self.inline(Call(call.fun, args, {})), **self._all_options())
         return mapped(*call.args, **call.kwargs)
 
     def why_not_stored(self, tracer: jax.Array) -> str:
-        if not self._options.get("check_vma", True):
+        if not self.map_options.get("check_vma", True):
             return "with check_vma=False it is not known to be the same on all devices"
         return "each device has its own" if traces.varying_axes_of_type(jax.typeof(tracer)) else ""
 
     def enclose(
         self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int
     ) -> list[jax.Array]:
-        # The body sees the whole of a captured array, and of an argument that has no spec.
         given = [spec if position < argument_count else None for position, spec in enumerate(shardings)]
-        inputs = [_replicated(array) if spec is None else array for array, spec in zip(inputs, given)]
-        is_inferred = self.in_shardings is INFER_SPECS
-        if is_inferred:
-            specs = [jax.typeof(array).sharding.spec for array in inputs]
-        else:
-            specs = [_WHOLE if spec is None else spec for spec in given]
-        # shard_map wants its out_specs before the body has run, so outputs are returned in one list per spec.
-        groups: list[Hashable] = list(dict.fromkeys([_WHOLE, *specs, *jax.tree.leaves(self.out_shardings)]))
-        group_of_output: list[int] = []
-
-        def grouped(*local: jax.Array) -> tuple[list[jax.Array], ...]:
-            outputs, out_specs = body(*local)
-            out_specs = [specs[0] if spec is INFER_SPECS else spec for spec in out_specs]
-            if None in out_specs:
-                raise TypeError(f"{origins.user_site()}: out_specs must hold a PartitionSpec for each array, not None.")
-            group_of_output[:] = map(groups.index, out_specs)
-            return tuple([x for x, group in zip(outputs, group_of_output) if group == n] for n in range(len(groups)))
-
-        grouped.__name__ = grouped.__qualname__ = self.name
-        in_specs = INFER_SPECS if is_inferred else tuple(specs)
-        mapped = originals.shard_map(grouped, in_specs=in_specs, out_specs=tuple(groups), **self._options)
-        results = [iter(group) for group in mapped(*inputs)]
-        return [next(results[group]) for group in group_of_output]
-
-
-def _replicated(array: jax.Array) -> jax.Array:
-    """On an Explicit mesh, that must be asked for."""
-    aval = jax.typeof(array)
-    if not isinstance(aval, Aval) or all(axis is None for axis in aval.sharding.spec):
-        return array
-    return jax.reshard(array, NamedSharding(aval.sharding.mesh, _WHOLE))
+        out_specs = jax.tree.leaves(self.out_shardings)
+        return mapping.enclose(self, body, inputs, given, out_specs, is_inferred=self.in_shardings is INFER_SPECS)
 
 
 @overload

@@ -130,7 +130,7 @@ class _Methods:
     def explain(self) -> str:
         """Why the latest miss of this function happened, and what to change."""
         related = self._self_runner.related_functions()
-        return next((function for function in related if function.reason), related[0]).explain()
+        return next((function for function in related if function.reason or function.host_lines), related[0]).explain()
 
 
 class Wrapper(_Methods, wrapt.BaseObjectProxy):

@@ -24,7 +24,7 @@ from jaxstable.programs.program import Draft, Program, Signature
 from jaxstable.tracing.call import TracedCall, trace_call
 from jaxstable.tracing.history import TraceHistory
 from jaxstable.tracing.request import Request
-from jaxstable.tracing.transform import Transform
+from jaxstable.tracing.transform import Transform, Trial
 
 _SHORT_WALK = 200
 
@@ -65,18 +65,18 @@ class Compiler:
     def __init__(self, function: FunctionCache, transform: Transform) -> None:
         self._function = function
         self._transform = transform
-        self._history = TraceHistory()
+        self._history = TraceHistory(hints=walk.Hints(shares_containers=transform.shares_containers))
         self._backoff = _Backoff()
         self._latest_names: tuple[Hashable, Sequence[str]] = (None, ())
 
-    def compile(self, call: Call) -> Compiled | None:
+    def compile(self, call: Call, trial: Trial) -> Compiled | None:
         """None if the call must run inline."""
         snapshot = self._snapshot(call)
         if snapshot.must_inline:
             return None
         self._backoff.note(snapshot)
         global_states = _states_of_global_generators(snapshot)
-        traced = self._trace(call, snapshot, traces.is_top_level())
+        traced = self._trace(call, trial, snapshot, traces.is_top_level())
         self._backoff.note_writes(bool(traced.recording.results.updated))
         if traced.overwrote_a_const():
             traced.recording.effects.undo()
@@ -99,7 +99,8 @@ class Compiler:
         return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle, frozen)
 
     def verify(self, expected: Expected, call: Call) -> None:
-        if _summary(self._trace(call, self._snapshot(call), expected.top_level, expected.inputs)) != expected.summary:
+        traced = self._trace(call, self._transform.trial(), self._snapshot(call), expected.top_level, expected.inputs)
+        if _summary(traced) != expected.summary:
             raise AssertionError(
                 f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {self._function.title} differs from "
                 "the cached program. If the function reads no clock, file, environment variable or global random "
@@ -107,10 +108,10 @@ class Compiler:
             )
 
     def _trace(
-        self, call: Call, snapshot: Snapshot, top_level: bool, inputs: Collection[Source] | None = None
+        self, call: Call, trial: Trial, snapshot: Snapshot, top_level: bool, inputs: Collection[Source] | None = None
     ) -> TracedCall:
         def request(snapshot: Snapshot) -> Request:
-            return Request(self._transform, call, snapshot, self._function.definition_of(call.fun), top_level)
+            return Request(trial, call, snapshot, self._function.definition_of(call.fun), top_level)
 
         return trace_call(request(snapshot), lambda: request(self._snapshot(call)), self._history, inputs)
 

@@ -20,8 +20,8 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     """What is returned holds no node, and so none of the traced call's objects."""
     results, transform = traced.recording.results, traced.request.transform
     policy, is_single = results.policy, results.is_single
-    writes = outer_traces.Writes(results) if results.updated else None
-    may_run_eagerly = not results.stores_differentiable  # or Python would leave a tracer of `grad` behind
+    writes = outer_traces.Writes(results, transform.is_piece) if results.updated else None
+    may_run_eagerly = transform.is_piece or not results.stores_differentiable  # or `grad` would leave a tracer
     builders = [Builder(template) for template in results.templates]
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
@@ -43,7 +43,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     return execute
 
 
-def attribute_writes(results: Results) -> AttributeWrites | None:
+def attribute_writes(results: Results, is_piece: bool) -> AttributeWrites | None:
     """For the usual method, whose writes only put arrays into attributes, and whose result needs no building."""
     if results.policy is not None or not results.updated:
         return None
@@ -63,4 +63,5 @@ def attribute_writes(results: Results) -> AttributeWrites | None:
     if not isinstance(result, Leaf) and not (isinstance(result, Const) and result.value is None):
         return None
     position = result.position if isinstance(result, Leaf) else None
-    return AttributeWrites(stores, position, results.is_single, outer_traces.Writes(results).require_allowed)
+    require_allowed = outer_traces.Writes(results, is_piece).require_allowed
+    return AttributeWrites(stores, position, results.is_single, require_allowed)

@@ -13,7 +13,7 @@ import jax
 
 from jaxstable import origins
 from jaxstable.cache import store
-from jaxstable.cache.reasons import Reason
+from jaxstable.cache.reasons import HostLines, Reason
 from jaxstable.cache.table import Row
 from jaxstable.capture import objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES
@@ -44,7 +44,7 @@ class CacheInfo(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Counts:
+class Counts:
     """Each of these only grows.
 
     A guard leaves shardings to JAX, so a call that it has passed, or that found its program, may compile after all.
@@ -55,10 +55,13 @@ class _Counts:
     new_programs: int = 0
     resharded_after_guard: int = 0
     resharded_after_trace: int = 0
+    host_calls: int = 0  # that took host steps. Of those:
+    host_calls_retraced: int = 0  # traced some piece, and compiled none
+    host_calls_compiled: int = 0
 
     @property
     def compiles(self) -> int:
-        return self.new_programs + self.resharded_after_guard + self.resharded_after_trace
+        return self.new_programs + self.resharded_after_guard + self.resharded_after_trace + self.host_calls_compiled
 
 
 class FunctionCache:
@@ -73,7 +76,8 @@ class FunctionCache:
 
     def _reset_records(self) -> None:
         self.reason: Reason | None = None
-        self._counts = _Counts()
+        self.host_lines = HostLines(self.title)
+        self.counts = Counts()
         self._recent_facts: collections.deque[Facts] = collections.deque(maxlen=_CALLS_COMPARED)
         self._has_evicted = False
         self._hits_at_misses: collections.deque[int] = collections.deque(maxlen=_MISSES_BEFORE_WARNING)
@@ -89,23 +93,25 @@ class FunctionCache:
         return [row for runner in list(self.runners.values()) for row in runner.table.rows]
 
     def info(self) -> CacheInfo:
-        counts = self._counts
+        counts = self.counts
         served = counts.served_by_evicted_rows + sum(row.served for row in self.rows())
+        served += counts.host_calls - counts.host_calls_retraced - counts.host_calls_compiled
         return CacheInfo(
             hits=served - counts.resharded_after_guard,
-            retraces=counts.found_programs - counts.resharded_after_trace,
+            retraces=counts.found_programs - counts.resharded_after_trace + counts.host_calls_retraced,
             compiles=counts.compiles,
         )
 
     def explain(self) -> str:
-        return str(self.reason) if self.reason else f"{self.title} has not been traced yet."
+        parts = [str(part) for part in (self.reason, self.host_lines) if part]
+        return "\n".join(parts) or f"{self.title} has not been traced yet."
 
     def note_trace(self, is_new_program: bool, facts: "Facts", obstacle: str | None) -> None:
         with store.lock:
             if is_new_program:
-                self._counts.new_programs += 1
+                self.counts.new_programs += 1
             else:
-                self._counts.found_programs += 1
+                self.counts.found_programs += 1
             earlier = list(reversed(self._recent_facts))
             if facts:
                 self._recent_facts.append(facts)
@@ -114,13 +120,13 @@ class FunctionCache:
     def note_resharding(self, placement: "Facts", before: "Facts", was_traced: bool) -> None:
         with store.lock:
             if was_traced:
-                self._counts.resharded_after_trace += 1
+                self.counts.resharded_after_trace += 1
             else:
-                self._counts.resharded_after_guard += 1
+                self.counts.resharded_after_guard += 1
         self._report(Reason(self.title, True, placement, [before]))
 
     def note_eviction(self, row: Row) -> None:
-        self._counts.served_by_evicted_rows += row.served
+        self.counts.served_by_evicted_rows += row.served
         self._has_evicted = True
 
     def drop_oldest_program(self) -> None:

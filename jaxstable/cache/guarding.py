@@ -55,6 +55,7 @@ def guard_for(
         held_objects={node for node in held if node.kind is not Kind.ARRAY},
         held_cells=holdings.cells,
         top_level_only=traced.top_level_only,
+        condition=traced.request.trial.condition,
     )
     plan = build_plan(snapshot, requirements)
     numbers = {node.source: node.value for node in requirements.inputs if node.kind is Kind.CONSTANT}
@@ -68,7 +69,7 @@ def guard_for(
         plan,
         [operands.for_guard(supplier) for supplier in suppliers],
         given,
-        execution.attribute_writes(recording.results),
+        execution.attribute_writes(recording.results, traced.request.transform.is_piece),
     )
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)

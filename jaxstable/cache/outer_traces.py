@@ -14,11 +14,14 @@ from jaxstable.tracing.results import Results
 class Writes:
     """Which of the given objects an entry changes, and what it stores in them."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, is_piece: bool) -> None:
         updated = set(results.updated)
         targets = [(position, node) for position, node in enumerate(results.given) if node in updated]
         self._stateful = [position for position, node in targets if node.stateful]
-        self._plain = {position: node.label for position, node in targets if not node.stateful}
+        # A piece stores what its lines would, and a container that was passed in is its caller's to look after.
+        self._plain = {
+            position: node.label for position, node in targets if not (node.stateful or node.is_callers_own or is_piece)
+        }
         self._stored = results.stored
 
     def require_allowed(self, outputs: Sequence[object], given: Sequence[object]) -> None:

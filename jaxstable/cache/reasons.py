@@ -1,7 +1,7 @@
 """The text of `explain()`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 from jaxstable.guards.explanation import Facts, difference
 
@@ -9,6 +9,27 @@ _REMEDY = (
     "Read the values that it needs outside the function, and pass them in. If that object cannot change the result, "
     "or a few values say how it does, declare so with jaxstable.key_by."
 )
+
+
+class HostLines:
+    """The lines of one function, and of its helpers, that run on the host. Each has its reason and remedy."""
+
+    # Each is told of every call that takes host steps.
+    listeners: ClassVar[list[Callable[["HostLines"], None]]] = []
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.reasons: dict[tuple[str, int], str] = {}  # by file and line
+
+    def __bool__(self) -> bool:
+        return bool(self.reasons)
+
+    def add(self, filename: str, line: int, reason: str) -> None:
+        self.reasons.setdefault((filename, line), reason)
+
+    def __str__(self) -> str:
+        lines = [f"  {filename}:{line}: {reason}" for (filename, line), reason in sorted(self.reasons.items())]
+        return "\n".join([f"{self.name} runs as compiled pieces, with these lines on the host between them:", *lines])
 
 
 class Reason(NamedTuple):

@@ -16,10 +16,10 @@ from jaxstable.compat import config, error_kinds
 from jaxstable.guards.miss import Miss
 from jaxstable.programs import fresh
 from jaxstable.programs.running import WrongProgram, same_on_every_process
-from jaxstable.tracing.transform import Transform
+from jaxstable.tracing.transform import Transform, Trial
 
 if TYPE_CHECKING:
-    from jaxstable.cache.compile import Compiler
+    from jaxstable.cache.compile import Compiled, Compiler
 
 _MAX_RUNNERS = 256  # for one function, after which those without entries are dropped
 
@@ -159,15 +159,25 @@ class Runner:
 
     def _prepare(self, call: Call) -> tuple[Invocation, bool] | None:
         """Also says whether the call had to be traced."""
-        if (found := self.table.find(call)) is not None:
-            row, invocation = found
-            row.served += 1
-            if row.entry.expected is None:
-                self._recent = row
-            else:
-                self._get_compiler().verify(row.entry.expected, call)
+        if (invocation := self._look_up(call)) is not None:
             return invocation, False
-        compiled = None if config.jit_is_disabled() else self._get_compiler().compile(call)
+        compiled = self._compile(call, self.transform.trial())
+        return None if compiled is None else (compiled.invocation, True)
+
+    def _look_up(self, call: Call) -> Invocation | None:
+        if (found := self.table.find(call)) is None:
+            return None
+        row, invocation = found
+        row.served += 1
+        if row.entry.expected is None:
+            self._recent = row
+        else:
+            self._get_compiler().verify(row.entry.expected, call)
+        return invocation
+
+    def _compile(self, call: Call, trial: Trial) -> "Compiled | None":
+        """None if the call must run inline."""
+        compiled = None if config.jit_is_disabled() else self._get_compiler().compile(call, trial)
         if compiled is None:
             return None
         if compiled.invocation.entry.guard is not None:
@@ -175,7 +185,7 @@ class Runner:
         self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
         if compiled.frozen_generator is not None:
             self.function.note_frozen_draw(compiled.frozen_generator)
-        return compiled.invocation, True
+        return compiled
 
     def _get_compiler(self) -> "Compiler":
         if self._compiler is None:
@@ -212,5 +222,5 @@ def runner_of(fun: object, transform: Transform) -> Runner:
         with store.lock:
             if len(function.runners) >= _MAX_RUNNERS:
                 function.runners = {each: kept for each, kept in function.runners.items() if kept.table.rows}
-            runner = function.runners.setdefault(key, Runner(function, transform))
+            runner = function.runners.setdefault(key, (transform.runner_class() or Runner)(function, transform))
     return runner

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxstable.capture import forms, objects
+from jaxstable.capture import forms, kinds, objects
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
@@ -30,9 +30,13 @@ def copy_call(snapshot: Snapshot, replaced: Sequence[Node], leaves: Sequence[obj
     writer = _TemplateWriter(replaced, changed, snapshot.rebound_globals)
     template = writer.template([*(snapshot.roots[source] for source in (FUN, ARGS, KWARGS)), *lent])
     (fun, args, kwargs, *stand_ins), made = Builder(template).build_and_list(leaves)
-    # The pytrees of the arguments are the function's own. One inside a stateful object is part of its state.
-    copies = {node: made[new] for node, new in writer.new.items() if node.kind is not Kind.TREE or node.stateful}
+    copies = {node: made[new] for node, new in writer.new.items() if not _is_functions_own(node)}
     return CopiedCall(Call(fun, args, kwargs), copies, dict(zip(lent, stand_ins)))
+
+
+def _is_functions_own(node: Node) -> bool:
+    """As in JAX, the pytrees of the arguments are. One inside a stateful object is part of its state."""
+    return node.kind is Kind.TREE and not node.stateful and not (node.is_callers_own and node.parent)
 
 
 class _TemplateWriter:
@@ -90,14 +94,22 @@ class _TemplateWriter:
 
     def _tree_parts(self, node: Node) -> Parts:
         branches = {branch.step: self._part(branch) for branch in node.branches()}
+        if _keeps_order(node):
+            steps = [Step(ITEM, key) for key in kinds.keys_in_jaxs_order(node.value)]
+            as_it_is = {step: Const(value) for step, value in objects.contents(node.value).items()}
+            return {**as_it_is, **dict(zip(steps, branches.values()))}
         if METADATA in node.children:
             return {METADATA: self._part(node.children[METADATA]), **branches}
         keys = [step.key for step in branches] if type(node.value) is dict else None
         return {METADATA: Const(keys), **branches}
 
 
+def _keeps_order(node: Node) -> bool:
+    return node.is_callers_own and isinstance(node.value, dict)
+
+
 def _form(node: Node) -> forms.Form:
-    if node.kind is Kind.TREE:
+    if node.kind is Kind.TREE and not _keeps_order(node):
         return forms.PytreeNode(type(node.value))
     if node.kind is Kind.MODULE:
         return forms.Namespace(vars(node.value), node.value.__name__)

@@ -109,8 +109,9 @@ def _watched_steps(node: Node, snapshot: Snapshot) -> tuple[Step, ...] | None:
     """Which parts of a node's object the walked code can change. None for any."""
     if node.kind is Kind.CELL or (node.kind in (Kind.NAMESPACE, Kind.KNOWN) and node.whole):
         return None
-    if node.kind is Kind.TREE:  # only one that a stateful object holds is the caller's own
-        return None if node.stateful and type(node.value) in (list, dict) else ()
+    if node.kind is Kind.TREE:
+        is_state = node.stateful and type(node.value) in (list, dict)
+        return None if is_state or (node.is_callers_own and node.parent) else ()
     is_any_written = node.whole or ALL_ITEMS in node.written or (snapshot.may_write and node in snapshot.oversized)
     if node.kind in (Kind.OBJECT, Kind.FLAT) and is_any_written:
         return None if objects.is_mutable(node.value) else ()

@@ -1,5 +1,6 @@
 """What kind of thing a value is, as far as the walk is concerned."""
 
+import collections
 import enum
 import types
 
@@ -13,6 +14,7 @@ from jaxstable.capture.snapshot import Kind
 from jaxstable.compat import pytrees
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod)
+CONTAINERS = (list, dict, collections.defaultdict, collections.OrderedDict)  # the pytree nodes that can be changed
 
 
 def kind_of(value: object) -> Kind:
@@ -57,6 +59,20 @@ def is_builtin_tree_node(value: object) -> bool:
 def is_tree_node(value: object) -> bool:
     """Whether we take it apart as JAX would. A stateful object may be a pytree too, but has an identity."""
     return pytrees.is_node_class(type(value)) and not rules.is_stateful(value)
+
+
+def keys_in_jaxs_order(mapping: dict) -> list:
+    return list(mapping) if type(mapping) is collections.OrderedDict else sorted(mapping)
+
+
+def sorts(node: object) -> bool:
+    """False for a dict whose keys JAX cannot put in order."""
+    try:
+        if isinstance(node, dict):
+            keys_in_jaxs_order(node)
+    except TypeError:
+        return False
+    return True
 
 
 def leaves(tree: object) -> list[object]:

@@ -156,8 +156,10 @@ def read_parts(target: object, steps: tuple[Step, ...] | None) -> Contents:
         return {Step(ATTR, name): part for name, part in list(vars(target).items())}
     if steps is None:
         return contents(target)
-    found = {step: read_stored(target, step) for step in steps}
-    return {step: part for step, part in found.items() if part is not MISSING}
+    found = {step: part for step in steps if (part := read_stored(target, step)) is not MISSING}
+    if len(found) > 1 and type(target) is dict:  # whose order shows which key was added first
+        return {step: found[step] for key in list(target) if (step := Step(ITEM, key)) in found}
+    return found
 
 
 # Writing
@@ -191,7 +193,7 @@ def write_parts(target: object, steps: tuple[Step, ...] | None, parts: Mapping[S
     elif steps is None and not issubclass(type(target), type | types.ModuleType):
         overwrite(target, parts)
     else:
-        for step in {**read_parts(target, None), **parts} if steps is None else steps:
+        for step in {**parts, **dict.fromkeys(read_parts(target, None) if steps is None else steps)}:
             value = parts.get(step, MISSING)
             if read_stored(target, step) is not value:
                 write(target, step, value)

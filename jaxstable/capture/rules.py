@@ -115,6 +115,8 @@ class LibraryRule:
     stateless_package: str | None = None
     # The functions that this package jits take only arrays and constants, so JAX's cached traces of them stay right.
     jits_only_arrays = False
+    # The starts of the names of its modules that show or store things, and so must not be called by a trace.
+    outward_modules: tuple[str, ...] = ()
     # Its `try` and `with` blocks never swallow an exception.
     only_cleans_up = False
     # The keys of tables of bools that only the library reads, and only for their truth.

@@ -64,6 +64,7 @@ class Node:
         "escapes",
         "fixed",
         "globals",
+        "is_callers_own",
         "is_counted",
         "is_detached",
         "is_direct",
@@ -103,6 +104,7 @@ class Node:
         self.is_operand = False  # of arithmetic, which Python may do by itself
         self.is_only_staged = True  # each use gives a tracer, even where it is concrete, and never itself
         self.stateful = False  # it is, or belongs to, an object whose rule `is_stateful`
+        self.is_callers_own = False  # a list or dict among the arguments, in which each call repeats every change
         self.is_counted = True  # by the budget of the walk
         self.is_remote = False  # reached from the definitions of an installed package, or through hidden state
         self.depth = 0

@@ -5,7 +5,7 @@ of each. `building.Builder` runs them.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from jaxstable.capture import forms
@@ -69,6 +69,15 @@ class Template:
 
     result: Part
     writes: Sequence[Write | Append] = ()
+
+    def all_parts(self) -> Iterator[Part]:
+        pending = [self.result, *(part for write in self.writes for part in write.parts.values())]
+        seen: set[Part] = set()
+        while pending:
+            yield (part := pending.pop())
+            if isinstance(part, New) and part not in seen:
+                seen.add(part)
+                pending += part.parts.values()
 
 
 class Disassembler:

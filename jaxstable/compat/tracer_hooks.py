@@ -10,8 +10,13 @@ import jax
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 from jaxstable.compat.classes import Aval
+from jaxstable.origins import is_jax_file
 
 _FRAMES_FROM_REPR = 3  # the hook, `_pretty_print` and `__repr__`
+_CONVERSIONS = frozenset({
+    "__array__", "__bool__", "__complex__", "__float__", "__index__", "__int__", "_item", "concrete_or_error", "error",
+    "meth", "tobytes", "tolist",
+})  # fmt: skip
 
 
 class _Patches:
@@ -104,6 +109,13 @@ class ValueHooks(_Patches):
                 (jax.errors.NonConcreteBooleanIndexError, "__init__"): around_mask_error,
             }
         )
+
+
+def only_converts(frame: FrameType) -> bool:
+    """Whether it is one of JAX's frames between the code that asks a tracer for its value and the error."""
+    if not is_jax_file(frame.f_code.co_filename):
+        return frame.f_globals is globals()
+    return frame.f_globals["__name__"] == "jax._src.errors" or frame.f_code.co_name in _CONVERSIONS
 
 
 def origins_of(tracer: jax.Array) -> Iterator[jax.Array]:

@@ -38,6 +38,17 @@ def trace_stack() -> Iterator[Trace]:
         yield trace
 
 
+def has_concrete_values() -> bool:
+    """Whether nothing but `grad` and its kin is running."""
+    *inner, last = trace_stack()
+    return is_evaluating(last) and all(map(is_differentiating, inner))
+
+
+def equation_count(trace: Trace) -> int:
+    """How many equations a trace that stages has recorded so far."""
+    return len(trace.frame.tracing_eqns)  # type: ignore[attr-defined]
+
+
 def trace_of(tracer: jax.Array) -> Trace:
     return tracer._trace  # type: ignore[attr-defined]
 

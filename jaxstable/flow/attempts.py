@@ -1,36 +1,47 @@
 """One attempt to trace a function with control flow, and what to make of its failure."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 
-from jaxstable import origins
+from jaxstable import errors, origins
 from jaxstable.capture import forms, rules
 from jaxstable.capture.calls import Call
 from jaxstable.compat import error_kinds
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures, runtime, session
+from jaxstable.flow.budget import Budget
+from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.precautions import KeepNumbers, Precautions
 from jaxstable.flow.regions import decisions, function, region
 from jaxstable.flow.regions.function import TracedFunction
-from jaxstable.flow.session import Abandon, Construct, Limits, NeedsValue, Refusal, Session
+from jaxstable.flow.session import (
+    Abandon,
+    Construct,
+    DevicesDisagree,
+    Limits,
+    NeedsHost,
+    NeedsValue,
+    Refusal,
+    Session,
+    TouchesWorld,
+)
+from jaxstable.tracing import swallowed
 from jaxstable.tracing.driver import Correction
 
 _MAX_TRIED_ALONE = 6
-# Each is still JAX's own error too, for code that catches that.
-_CONVERSION_ERRORS: dict[type, type] = {
-    cls: type("ControlFlowError", (ControlFlowError, cls), {"__module__": "jaxstable"})
-    for cls in error_kinds.CONVERSION_ERRORS
-}
 
 
 class Attempts:
     """Keeps the precautions from one attempt to the next. The driver decides whether there is a next."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, budget: Budget) -> None:
+        self.is_hopeless = False  # the latest error would have come whichever of the call's values were concrete
         self._limits = limits
+        self._budget = budget
         self._precautions = Precautions()
         self._search: _NumberSearch | None = None
 
@@ -38,28 +49,40 @@ class Attempts:
         self._precautions.apply(correction)
 
     def trace(
-        self, call: Call, python_scalars: Sequence[jax.Array], copied_arguments: Collection[int | str] | None
+        self,
+        call: Call,
+        monitor: Monitor,
+        python_scalars: Sequence[jax.Array],
+        copied_arguments: Collection[int | str] | None,
     ) -> TracedFunction | Correction:
         """Stage the call into the current trace. See `function.trace` for `copied_arguments`."""
-        current = Session(self._precautions, self._limits, sys._getframe())
+        current = Session(self._precautions, self._limits, sys._getframe(), monitor, self._budget)
+        current.questions = None if copied_arguments is None else swallowed.current()
+        self._budget.start_attempt()
         current.python_numbers.update((id(scalar), scalar) for scalar in python_scalars)
         try:
             with _running(current):
-                return function.trace(call, runtime.rewritten(call.fun), copied_arguments)
+                fun = monitor.replacement(call.fun) or runtime.rewritten(call.fun)
+                with monitor.watching():
+                    traced = function.trace(call, fun, copied_arguments)
+                _require_no_question_open(current)
+                return traced
         except Abandon as abandon:
             return abandon.correction
         except RecursionError as error:
+            self.is_hopeless = _is_hopeless(error)
             raise ControlFlowError(region.too_deep(str(_users_line(error)))) from None
         except (Refusal, Exception) as error:
             return self._after_error(error, current.tracing_numbers)
 
     def _after_error(self, error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> Correction:
         if self._search is None:
+            self.is_hopeless = _is_hopeless(error)
             if not tracing_numbers or not _may_need_a_number(error):
                 raise _for_the_user(error) from error.__cause__
             _add_note_about_loops(error, tracing_numbers)
             self._search = _NumberSearch(error)
-        kept = self._search.next_choice(tracing_numbers)
+        kept = None if isinstance(error, NeedsHost) else self._search.next_choice(tracing_numbers)
         if kept is None:
             first = self._search.first_error
             raise _for_the_user(first) from first.__cause__
@@ -116,6 +139,33 @@ class _NumberSearch:
         return frozenset(construct for construct, is_loop in self._is_loop.items() if with_loops or not is_loop)
 
 
+def _require_no_question_open(current: Session) -> None:
+    """Code that went on without the value of an array, as `str` and `np.array_equal` do, gave a wrong result."""
+    questions, monitor = current.questions, current.monitor
+    if questions is None or not questions.unanswered:
+        return
+    if monitor.has_host:
+        raise NeedsValue(f"{questions.unanswered[0]}: {failures.NEEDS_VALUE}")
+    monitor.has_let_through = True
+
+
+def depends_on_data(error: BaseException) -> bool:
+    """Whether Python wanted the value of an array that eager Python computes with JAX too."""
+    questions = swallowed.current()
+    return isinstance(error, error_kinds.TRACER_ERRORS) and questions is not None and questions.is_latest_hopeless
+
+
+def _is_hopeless(error: BaseException) -> bool:
+    questions = swallowed.current()
+    if questions is None or isinstance(error, NeedsValue | DevicesDisagree):
+        return False
+    if isinstance(error, TouchesWorld):
+        return True
+    # With a concrete value, a branch might not come to that line.
+    is_about_flow = isinstance(error, Refusal | RecursionError) or depends_on_data(error)
+    return is_about_flow and not questions.steering and not questions.asked
+
+
 def _may_need_a_number(error: BaseException) -> bool:
     if isinstance(error, Refusal):
         return isinstance(error, NeedsValue)
@@ -133,16 +183,33 @@ def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Constru
 
 def _for_the_user(error: BaseException) -> BaseException:
     if isinstance(error, Refusal):
-        return ControlFlowError(*error.args).with_traceback(error.__traceback__)
-    if type(error) not in _CONVERSION_ERRORS:
+        refusal = ControlFlowError(*error.args).with_traceback(error.__traceback__)
+        if isinstance(error, DevicesDisagree):
+            errors.make_final(refusal)
+        return refusal
+    if not _wants_a_value(error):
         return error
     jaxs_first_line = str(error).partition("\n")[0]
+    is_about_shape = isinstance(error, IndexError) or "shape" in jaxs_first_line.lower()
     message = (
-        f"{_users_line(error)}: Python needs the value of a traced array here, as float(), .item(), math, NumPy and "
-        f"assignment to a list item do. Use jax.numpy on it, and arrays in place of lists.\n{jaxs_first_line}"
+        f"{_users_line(error)}: {failures.NEEDS_SHAPE if is_about_shape else failures.NEEDS_VALUE}\n{jaxs_first_line}"
     )
-    converted = forms.new_exception(_CONVERSION_ERRORS[type(error)], (message,), vars(error))
+    converted = forms.new_exception(_also_a_refusal(type(error)), (message,), vars(error))
     return converted.with_traceback(error.__traceback__)
+
+
+def _wants_a_value(error: BaseException) -> bool:
+    if isinstance(error, ControlFlowError | jax.errors.UnexpectedTracerError):
+        return False
+    is_jaxs_or_pythons = type(error).__module__.startswith(("builtins", "jax."))
+    return is_jaxs_or_pythons and failures.is_tracing_mistake(error)
+
+
+@functools.cache
+def _also_a_refusal(cls: type) -> type:
+    """It is still the original error too, for code that catches that."""
+    bases = (ControlFlowError,) if issubclass(ControlFlowError, cls) else (ControlFlowError, cls)
+    return type("ControlFlowError", bases, {"__module__": "jaxstable"})
 
 
 def _users_line(error: BaseException) -> origins.Site:

@@ -22,6 +22,14 @@ from jaxstable.flow import markers, session
 from jaxstable.programs import jaxprs
 
 TRACED = "<traced value>"  # in a message, where the real value is not known yet
+NEEDS_VALUE = (
+    "Python needs the value of a traced array here, as float(), .item(), math, NumPy, text and assignment to a list "
+    "item do. Use jax.numpy on it, arrays in place of lists, and jax.debug.print."
+)
+NEEDS_SHAPE = (
+    "the value of a traced array decides a shape here. Keep the shape fixed, with jnp.where in place of a mask and "
+    "lax.dynamic_slice in place of a slice."
+)
 
 
 class Failure:

@@ -17,10 +17,9 @@ from jaxstable.tracing.transform import Policy
 ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
 
 
-def differentiates_eagerly() -> bool:
-    """Whether nothing but `grad` and its kin is running, so that values are still concrete."""
-    *inner, last = traces.trace_stack()
-    return traces.is_evaluating(last) and all(map(traces.is_differentiating, inner))
+def is_staged() -> bool:
+    """Whether the call is under `jit`, `vmap`, `scan` or the like, so that it can take no host steps."""
+    return not traces.has_concrete_values()
 
 
 class FlowPolicy(Policy):
@@ -46,13 +45,13 @@ class FlowPolicy(Policy):
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
         if traces.is_top_level():
             return False
-        if self._is_host_mode and not differentiates_eagerly():
+        if self._is_host_mode and is_staged():
             raise ControlFlowError(
                 f'{origins.user_site()}: mode="host" reads each predicate on the host, so it needs concrete inputs, '
                 'but this call is under jit, vmap, scan or shard_map. Use mode="auto" or mode="device".'
             )
         # Reverse mode cannot go through a while_loop, and would say so only after this call has returned.
-        return self._needs_python_loop and differentiates_eagerly() and any(map(values.is_tracer, operands))
+        return self._needs_python_loop and not is_staged() and any(map(values.is_tracer, operands))
 
     def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
         if selector is None:

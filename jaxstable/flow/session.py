@@ -10,10 +10,13 @@ from jaxstable.capture import values
 from jaxstable.compat import traces
 
 if TYPE_CHECKING:
+    from jaxstable.flow.budget import Budget
     from jaxstable.flow.failures import Failure
+    from jaxstable.flow.monitor import Monitor
     from jaxstable.flow.paths import Path, StandIn
     from jaxstable.flow.precautions import Precautions
     from jaxstable.tracing.driver import Correction
+    from jaxstable.tracing.swallowed import Questions
 
 RUNTIME = "_jaxstable_"  # the free variable through which rewritten code reaches `runtime`
 
@@ -43,7 +46,19 @@ class Signal(BaseException):
 
 
 class Refusal(Signal):
-    """Becomes a ControlFlowError."""
+    """Becomes a ControlFlowError, unless the call can take host steps."""
+
+
+class NeedsHost(Refusal):
+    """No other way of merging or replaying would help."""
+
+
+class TouchesWorld(NeedsHost):
+    """The next call would have had an effect, or read one. Its path may be taken whatever is concrete now."""
+
+
+class DevicesDisagree(Refusal):
+    """Host steps would not help either, as the host takes one path for all devices."""
 
 
 class NeedsValue(Refusal):
@@ -64,8 +79,13 @@ class DeadEnd(Signal):
 class Session:
     """What the regions of one attempt share. Whatever is keyed by an id also holds the object, so ids stay unique."""
 
-    def __init__(self, precautions: "Precautions", limits: Limits, root_frame: FrameType) -> None:
+    def __init__(
+        self, precautions: "Precautions", limits: Limits, root_frame: FrameType, monitor: "Monitor", budget: "Budget"
+    ) -> None:
         self.precautions = precautions
+        self.monitor = monitor
+        self.questions: Questions | None = None  # about the inputs, unless it is part of its caller's trace
+        self.budget = budget
         self.max_paths = limits.max_paths
         self.max_iterations = limits.max_iterations
         self.root_frame: FrameType | None = root_frame  # the frames inside it belong to the traced function
@@ -75,6 +95,8 @@ class Session:
         self.raising_branches = 0  # how many so far had an arm that raises
         self.has_branched = False  # on a traced condition
         self.has_unbounded_loop = False
+        self.has_narrowed = False  # a tracer has stood for a NumPy value, or a merged object for the originals
+        self.open_branches: list[tuple[Construct, object]] = []  # outermost first, each with its scope
         self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one
         self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made them, and whether each is a loop
         self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object

@@ -6,45 +6,119 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxstable import origins
 from jaxstable.capture.calls import Call
-from jaxstable.compat import config
+from jaxstable.capture.snapshot import Kind, Snapshot
+from jaxstable.compat import config, traces
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, policy, runtime, session
+from jaxstable.flow import attempts, failures, policy, runtime, session
 from jaxstable.flow.attempts import Attempts
+from jaxstable.flow.budget import Budget
+from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.policy import ONE_SHAPE, FlowPolicy
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.transform import Flow
 from jaxstable.tracing import driver
+from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.driver import Correction
-from jaxstable.tracing.transform import Staged, Stager
+from jaxstable.tracing.transform import Policy, Staged, Stager, Trial
+
+
+class FlowTrial(Trial):
+    """The attempts to make one program of a function with control flow."""
+
+    transform: Flow
+
+    def __init__(self, transform: Flow, has_host: bool) -> None:
+        super().__init__(transform)
+        self.has_host = has_host
+        self.budget = Budget(transform.flow_options.max_paths)
+        self.snapshot: Snapshot | None = None  # the latest
+        self.errors: list[Exception] = []  # that the function has raised, in any attempt
+        self.wanted_data = False  # in some attempt, Python wanted the value of an array
+        self.monitor = Monitor()  # of the latest attempt that succeeded
+
+    def stager(self, snapshot: Snapshot) -> Stager:
+        self.snapshot = snapshot
+        self.budget.renew()
+        return FlowStager(self, snapshot)
+
+    def staged(self, traced: TracedFunction) -> Staged:
+        """Gives the cache the results of all paths, and a policy if one program with one result is not enough."""
+        mode = self.transform.flow_options.mode
+        if len(traced.endings) > 1 and mode == "device":
+            raise ControlFlowError(f'{traced.difference} {ONE_SHAPE}, or use mode="auto".')
+        selector = traced.index
+        if traced.code is not None:
+            selector = jnp.where(traced.code != 0, -traced.code, 0 if selector is None else selector)
+        if selector is None and mode != "host" and not traced.has_unbounded_loop:
+            return Staged(traced.endings, has_branched=traced.has_branched)
+        return Staged(traced.endings or [lambda: None], selector, self.policy(traced), traced.has_branched)
+
+    def policy(self, traced: TracedFunction) -> Policy:
+        is_host_mode = self.transform.flow_options.mode == "host"
+        return FlowPolicy(traced, is_host_mode, may_run_eagerly=not self.transform.is_mapped)
+
+    def accept(self, traced: TracedCall) -> None:
+        _require_one_name_each(traced)
+        if self.monitor.has_let_through and self.transform.flow_options.mode != "device":
+            self.condition = policy.is_staged
+        for write_out in self.monitor.held:
+            write_out()
+
+
+def _require_one_name_each(traced: TracedCall) -> None:
+    """A trace has a copy of a list or dict for each place at which it is passed in, so one would miss the changes."""
+    nodes = [node for node in traced.request.snapshot.nodes if node.kind in (Kind.TREE, Kind.OBJECT, Kind.FLAT)]
+    for changed in traced.recording.results.updated:
+        names = [node for node in nodes if node.value is changed.value]
+        if len(names) > 1 and any(node.is_callers_own for node in names):
+            raise ControlFlowError(
+                f"{origins.user_site()}: the function changes `{names[0].label}`, which is also `{names[1].label}`. "
+                "Pass it in only once."
+            )
 
 
 class FlowStager(Stager):
-    """Gives the cache the results of all paths, and a policy if one program with one result is not enough."""
+    """Runs the attempts that trace the same values, with the precautions that each shows to be needed."""
 
-    def __init__(self, transform: Flow) -> None:
-        super().__init__(transform)
-        self._mode = transform.flow_options.mode
-        self._attempts = Attempts(transform.flow_options.limits)
+    def __init__(self, trial: FlowTrial, snapshot: Snapshot) -> None:
+        super().__init__(trial.transform)
+        self._trial = trial
+        self._snapshot = snapshot
+        self._attempts = Attempts(trial.transform.flow_options.limits, trial.budget)
 
     def apply(self, correction: Correction) -> None:
         self._attempts.apply(correction)
 
     def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
-        static = self._transform.static.keys_in(call)
-        copied = [key for key in (*range(len(call.args)), *call.kwargs) if key not in static]
-        traced = self._attempts.trace(call, python_scalars, copied)
-        if isinstance(traced, Correction):
-            return traced
-        if len(traced.endings) > 1 and self._mode == "device":
-            raise ControlFlowError(f'{traced.difference} {ONE_SHAPE}, or use mode="auto".')
-        selector = traced.index
-        if traced.code is not None:
-            selector = jnp.where(traced.code != 0, -traced.code, 0 if selector is None else selector)
-        if selector is None and self._mode != "host" and not traced.has_unbounded_loop:
-            return Staged(traced.endings, has_branched=traced.has_branched)
-        chooser = FlowPolicy(traced, is_host_mode=self._mode == "host", may_run_eagerly=not self._transform.is_mapped)
-        return Staged(traced.endings or [lambda: None], selector, chooser, traced.has_branched)
+        trial, transform = self._trial, self._transform
+        trial.is_hopeless = True
+        try:
+            if trial.has_host and (used_up := self._snapshot.consumable) is not None:
+                raise ControlFlowError(
+                    f"{origins.user_site()}: `{used_up.label}` is a {type(used_up.value).__name__}, which changes when "
+                    "it is used. Take what the function needs from it outside, and pass that in."
+                )
+            monitor = Monitor(self._snapshot, trial.has_host, transform.is_piece)
+            traced = self._trace(call, monitor, python_scalars)
+            if isinstance(traced, Correction):
+                return traced
+            trial.monitor = monitor
+            trial.budget.refill()
+            return trial.staged(traced)
+        except Exception as error:
+            trial.errors.append(error)
+            trial.wanted_data |= attempts.depends_on_data(error)
+            raise
+
+    def _trace(self, call: Call, monitor: Monitor, python_scalars: Sequence[jax.Array]) -> TracedFunction | Correction:
+        static, keys = self._transform.static.keys_in(call), (*range(len(call.args)), *call.kwargs)
+        copied = [] if self._transform.shares_containers else [key for key in keys if key not in static]
+        try:
+            return self._attempts.trace(call, monitor, python_scalars, copied)
+        finally:
+            self._trial.is_hopeless = self._attempts.is_hopeless
 
 
 class _InlineStrategy:
@@ -52,10 +126,10 @@ class _InlineStrategy:
 
     def __init__(self, call: Call, limits: session.Limits) -> None:
         self._call = call
-        self._attempts = Attempts(limits)
+        self._attempts = Attempts(limits, Budget(limits.max_paths))
 
     def attempt(self) -> TracedFunction | Correction:
-        return self._attempts.trace(self._call, python_scalars=(), copied_arguments=None)
+        return self._attempts.trace(self._call, Monitor(), python_scalars=(), copied_arguments=None)
 
     def apply(self, correction: Correction) -> None:
         self._attempts.apply(correction)
@@ -65,7 +139,7 @@ def inline(transform: Flow, call: Call) -> Any:
     limits = transform.flow_options.limits
     if session.is_active():
         return _call_in_session(call, limits)
-    if config.jit_is_disabled() or (policy.differentiates_eagerly() and not transform.is_mapped):
+    if config.jit_is_disabled() or (traces.has_concrete_values() and not transform.is_mapped):
         return call.run()
     traced = driver.drive(_InlineStrategy(call, limits)).result
     if len(traced.endings) > 1:

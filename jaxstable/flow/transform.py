@@ -6,9 +6,9 @@ The stages are imported at their first use, as a program that only uses `stable_
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from jaxstable import origins
-from jaxstable.capture.calls import Call
+from jaxstable.capture.calls import Call, Keywords
 from jaxstable.flow.session import Limits
-from jaxstable.tracing.transform import Stager, Transform
+from jaxstable.tracing.transform import Transform, Trial
 
 Mode: TypeAlias = Literal["auto", "device", "host"]
 
@@ -43,6 +43,7 @@ class Flow(Transform):
     keeps_integers = True
     sees_scalars = True
     flow_options: FlowOptions
+    map_options: Keywords  # for `jax.shard_map`, apart from the specs, if it `is_mapped`
 
     def configure(self, options: FlowOptions) -> None:
         options.check()
@@ -52,10 +53,16 @@ class Flow(Transform):
     def describe(self) -> dict[str, object]:
         return {**super().describe(), **self.flow_options._asdict()}
 
-    def stager(self) -> Stager:
+    def trial(self) -> Trial:
+        """One that demands a single program."""
         from jaxstable.flow import staging
 
-        return staging.FlowStager(self)
+        return staging.FlowTrial(self, has_host=False)
+
+    def runner_class(self) -> type | None:
+        from jaxstable.flow import routing
+
+        return None if self.flow_options.mode == "device" else routing.FlowRunner
 
     def inline(self, call: Call) -> Any:
         """Run as part of the caller's own Python."""

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -33,6 +33,7 @@ class Requirements:
     held_objects: Collection[Node] = ()
     held_cells: Sequence[tuple[types.CellType, object]] = ()  # with their contents
     top_level_only: bool = False
+    condition: Callable[[], bool] | None = None  # on the surroundings of the call
 
 
 def build_plan(snapshot: Snapshot, requirements: Requirements) -> Plan:
@@ -54,6 +55,8 @@ def _surroundings(snapshot: Snapshot, requirements: Requirements) -> Iterator[Ch
     yield plan.SameContext(config.trace_context(), config.default_prng_impl.value)
     if requirements.top_level_only:
         yield plan.AtTopLevel()
+    if requirements.condition is not None:
+        yield plan.Holds(requirements.condition)
     for library in snapshot.libraries():
         state = library.thread_state()
         # Settings other than the defaults have been walked, and get the checks of their nodes.
@@ -165,8 +168,13 @@ def _shape(node: Node) -> Iterator[Check]:
     source, value = node.source, node.value
     if node.kind is Kind.TREE:
         branches = node.branches()
+        has_order = node.is_callers_own and isinstance(value, dict) and len(value) > 1
+        if has_order:  # a key that is no constant is checked with the metadata
+            yield plan.HasKeys(source, tuple(value), steps=())
         if METADATA in node.children:
             yield plan.Flattens(source, pytrees.fastest_flatten(type(value)), len(branches))
+        elif has_order:
+            return
         elif type(value) is dict:
             yield plan.HasKeySet(source, tuple(branch.step.key for branch in branches))
         else:
@@ -223,7 +231,9 @@ def _distinct_objects(snapshot: Snapshot, updated: Collection[Node]) -> Iterator
             alike["globals"].append(node)
         elif node.kind in (Kind.ARRAY, Kind.NUMPY) and snapshot.tests_identity:
             alike["arrays"].append(node)
-        elif node.kind in (Kind.OBJECT, Kind.FLAT) and objects.is_mutable(node.value) and identity_matters(node):
+        elif (node.kind is Kind.TREE and node.is_callers_own and node.parent and type(node.value) in written_types) or (
+            node.kind in (Kind.OBJECT, Kind.FLAT) and objects.is_mutable(node.value) and identity_matters(node)
+        ):
             alike[id(type(node.value))].append(node)
     for nodes in alike.values():
         if len(nodes) > 1:

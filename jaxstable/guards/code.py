@@ -47,6 +47,8 @@ def _write_surroundings_check(out: BodyWriter, check: plan.SurroundingsCheck) ->
             out.fail_if(f"prng_impl.value != {out.constant(prng_impl)}", "prng_impl.value")
         case plan.AtTopLevel():
             out.fail_if("not is_top_level()")
+        case plan.Holds(condition):
+            out.fail_if(f"not {out.constant(condition)}()")
         case plan.SameFlags(table, expected, is_whole):
             if is_whole:
                 out.fail_if(f"{out.constant(table)} != {out.constant(expected)}")

@@ -63,20 +63,21 @@ _UNKNOWN = (
 )
 
 
+def changes(old: Facts, new: Facts) -> list[tuple[Fact, Fact]]:
+    pairs = (_comparable(old[key], fact) for key, fact in new.items() if key in old)
+    return [(before, after) for before, after in pairs if _differ(before.expected, after.expected)]
+
+
 def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
     """What changed, and the remedy. Of the earlier calls that are equally near, the first counts."""
-
-    def changes_since(old: Facts) -> list[tuple[Fact, Fact]]:
-        pairs = (_comparable(old[key], fact) for key, fact in facts.items() if key in old)
-        return [(before, after) for before, after in pairs if _differ(before.expected, after.expected)]
-
-    changes = changes_since(min(earlier, key=lambda old: len(changes_since(old)) + len(facts.keys() ^ old.keys())))
-    if not changes:
+    nearest = min(earlier, key=lambda old: len(changes(old, facts)) + len(facts.keys() ^ old.keys()))
+    changed = changes(nearest, facts)
+    if not changed:
         return _UNKNOWN
-    listed = "; ".join(_describe(old, new) for old, new in changes[:_MAX_LISTED])
-    if len(changes) > _MAX_LISTED:
-        listed += f", and {len(changes) - _MAX_LISTED} more"
-    topics = list(dict.fromkeys(_topic(old.expected, new.expected) for old, new in changes))
+    listed = "; ".join(_describe(old, new) for old, new in changed[:_MAX_LISTED])
+    if len(changed) > _MAX_LISTED:
+        listed += f", and {len(changed) - _MAX_LISTED} more"
+    topics = list(dict.fromkeys(_topic(old.expected, new.expected) for old, new in changed))
     return f"{listed}.\n" + " ".join(topic.value for topic in topics[:_MAX_REMEDIES])
 
 

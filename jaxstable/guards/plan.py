@@ -63,6 +63,13 @@ class AtTopLevel:
 
 
 @dataclasses.dataclass(frozen=True)
+class Holds:
+    """A function with an importable name, which looks at the running transformations, gives True."""
+
+    condition: Callable[[], bool]
+
+
+@dataclasses.dataclass(frozen=True)
 class SameFlags:
     """A library's live table of settings has these values, and with `is_whole` no others."""
 
@@ -299,7 +306,7 @@ class SameArray:
     contents: SmallArray | None
 
 
-SurroundingsCheck: TypeAlias = SameContext | AtTopLevel | SameFlags | ThreadStateIsDefault | Distinct
+SurroundingsCheck: TypeAlias = SameContext | AtTopLevel | Holds | SameFlags | ThreadStateIsDefault | Distinct
 ValueCheck: TypeAlias = (
     SameObject | HeldByProgram | SameAs | SameValue | IsAbsent | HasType | SameCode | BoundToParent | SameOptions
 )

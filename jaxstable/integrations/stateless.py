@@ -9,6 +9,7 @@ _UTILITIES = (
 )  # fmt: skip
 # Their globals are constant tables. To check those would take many times as long as a small solve.
 _SOLVERS = ("blackjax", "diffrax", "jaxopt", "lineax", "mujoco", "optimistix")
+_OUTWARD = ("absl.logging", "IPython", "matplotlib", "pandas", "rich", "tqdm", "treescope")
 
 
 class Stateless(LibraryRule):
@@ -16,6 +17,7 @@ class Stateless(LibraryRule):
 
     def __init__(self, package: str) -> None:
         self.stateless_package = package
+        self.outward_modules = tuple(module for module in _OUTWARD if module.startswith(package))
 
 
 RULES = [Stateless(package) for package in (*_UTILITIES, *_SOLVERS)]

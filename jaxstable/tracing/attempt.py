@@ -75,15 +75,16 @@ class _Interrupted(BaseException):
 class Attempt:
     """Runs once. It keeps none of the trace's tracers, which `jax.checking_leaks` would report."""
 
-    def __init__(self, request: Request, replaced: Replaced, stager: Stager, advances_state: bool) -> None:
+    def __init__(self, request: Request, replaced: Replaced, stager: Stager, repeats_all_writes: bool) -> None:
         self._request = request
         self._replaced = replaced
         self._inputs = [*replaced.arguments, *replaced.captured]
         self._stager = stager
         # These are filled in even if the function raises.
         self.effects = Effects(request)
-        self.effects.unconditional = [] if advances_state else None
+        self.effects.unconditional = [] if repeats_all_writes else None
         self.ledger = Ledger()
+        self.flags: set[Node] = set()  # Python bools among the arguments, on which the function branches
         self._hidden = leaks.HiddenPlaces(request.snapshot)
         self._results: Results
         self._raised: TraceError | None = None
@@ -151,7 +152,7 @@ class Attempt:
         python_scalars = [tracers[node] for node in self._replaced.arguments if node.kind is Kind.SCALAR]
         try:
             with swallowed.watch(tracers, self._request.snapshot.evaluates_early) as questions:
-                self._asked = questions.asked
+                self._asked, self.flags = questions.asked, questions.flags
                 staged = self._hidden.run(lambda: self._stager.stage(call, python_scalars))
         except Exception as error:
             self._raised = TraceError.of(error)

@@ -50,11 +50,22 @@ def trace_call(
     strategy = _CallStrategy(request, walk_again, history, inputs)
     try:
         (recording, found), corrections = driver.drive(strategy)
+        traced = _finished(strategy.request, recording, found, corrections)
+        request.trial.accept(traced)
+    except BaseException:
+        if request.trial.has_host:
+            strategy.take_back()
+        raise
     finally:
-        request = strategy.request
-        leaks.empty_memos(request.snapshot)
+        leaks.empty_memos(strategy.request.snapshot)
     history.reads_back = recording.effects.read_back is not None
     recording.effects.keep_tallies()
+    return traced
+
+
+def _finished(
+    request: Request, recording: Recording, found: Fingerprint, corrections: Sequence[Correction]
+) -> TracedCall:
     traces_integer_argument = request.transform.keeps_integers and any(
         node.kind is Kind.SCALAR and hoisting.is_integer_scalar(node) for node in recording.arguments
     )
@@ -80,11 +91,14 @@ class _CallStrategy:
         self._history = history
         self._inputs = inputs
         self._is_first_walk = True
+        self._all_effects: list[Effects] = []
         self._start(request)
 
     def _start(self, request: Request) -> None:
         history, inputs = self._history, self._inputs
         history.note_numbers(request.snapshot)
+        if request.transform.is_piece:
+            history.expect_variables_to_vary(request.snapshot)
         self.request = request
         candidates = hoisting.candidates(request, history, inputs)
         self._numbers = set(candidates.numbers)
@@ -95,7 +109,7 @@ class _CallStrategy:
             self._concrete = hoisting.concrete_at_first(request, self._captured, history)
         else:
             self._concrete = frozenset(node for node in self._all if node.source not in inputs)
-        self._stager = request.transform.stager()
+        self._stager = request.trial.stager(request.snapshot)
         self._search: Widening | Narrowing | None = None
         self._latest_effects: Effects | None = None
         self._evaluates_constants = False
@@ -112,7 +126,7 @@ class _CallStrategy:
             self._start(self._walk_again())
         elif isinstance(correction, ChooseValues):
             self._concrete = correction.concrete
-            self._stager = self.request.transform.stager()
+            self._stager = self.request.trial.stager(self.request.snapshot)
         else:
             self._stager.apply(correction)
 
@@ -133,6 +147,12 @@ class _CallStrategy:
             return self._narrow(self._search)
         return self._review(outcome)
 
+    def take_back(self) -> None:
+        """Undo what any attempt has left in the user's objects."""
+        self._undo_latest()
+        for effects in reversed(self._all_effects):
+            effects.undo_tallies()
+
     def _undo_latest(self) -> None:
         if self._latest_effects is not None:
             self._latest_effects.undo()
@@ -144,15 +164,17 @@ class _CallStrategy:
         arguments = [node for node in self._arguments if node not in self._concrete]
         replaced = [node for node in self._captured if node not in self._concrete]
         captured, numbers = ([node for node in replaced if (node in self._numbers) is side] for side in (False, True))
-        attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager, self._history.advances_state)
+        repeats_all_writes = self._history.advances_state or request.transform.is_piece
+        attempt = Attempt(request, Replaced(arguments, captured, numbers), self._stager, repeats_all_writes)
+        self._all_effects.append(attempt.effects)
         self._latest_effects, module_count = attempt.effects, len(sys.modules)
         with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
             outcome = attempt.run()
         if isinstance(outcome, Recording):
             attempt.ledger.note_operands(equations.consts_of(outcome.jaxpr))
-        if attempt.ledger.needed:
-            self._history.needed.update(node.source for node in attempt.ledger.needed)
-            return WalkAgain(f"Python needs the value of {names(attempt.ledger.needed)}")
+        if needed := attempt.ledger.needed | attempt.flags:
+            self._history.needed.update(node.source for node in needed)
+            return WalkAgain(f"Python needs the value of {names(needed)}")
         if drawn_from := places.restore_idle_generators(request):
             self._history.hints.draws_from_remote = True
             return WalkAgain(f"it draws from {names(drawn_from)}")
@@ -163,6 +185,8 @@ class _CallStrategy:
         return outcome
 
     def _widen(self, raised: TraceError) -> Correction:
+        if self._search is None and self.request.trial.is_hopeless:
+            raise raised.error
         if not isinstance(self._search, Widening):
             self._search = Widening(self.request, self._captured, self._concrete)
         widening, reason = self._search, f"the trace raised {type(raised.error).__name__}"
@@ -173,11 +197,8 @@ class _CallStrategy:
         if self._evaluates_constants:
             return EvaluateConstants(reason, widening.start, is_on=False)
         error = widening.error_for_the_user()
-        if (
-            not raised.is_about_a_tracer
-            and not isinstance(error, ControlFlowError)
-            and self._latest_effects is not None
-        ):
+        is_users_own = not raised.is_about_a_tracer and not isinstance(error, ControlFlowError)
+        if is_users_own and not self.request.trial.has_host and self._latest_effects is not None:
             self._latest_effects.keep_plain_values()
         raise error
 

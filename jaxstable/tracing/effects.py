@@ -1,5 +1,6 @@
 """Sorts what one trace did to the user's objects, and to their copies."""
 
+import collections
 import threading
 from collections.abc import Container, Mapping, Sequence
 
@@ -38,6 +39,7 @@ class Effects:
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
         self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
+        self.grown: dict[Node, int] = {}  # the containers that it reads and adds to, with their lengths before
         self._tallied: list[Change] = []  # on the user's own objects
         self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
@@ -67,6 +69,8 @@ class Effects:
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
                 elif self._is_plain(change):
                     repeated, standing = divider.divide(change)
+                    if (node.whole or node.kind is Kind.TREE) and _has_grown(change):
+                        self.grown[node] = len(change.before)
                     numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
                     self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
                     if repeated is not None:
@@ -165,6 +169,12 @@ class Effects:
 
     def changed_buffers(self) -> list[np.ndarray]:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]
+
+
+def _has_grown(change: Change) -> bool:
+    target = change.record.target
+    is_unbounded = isinstance(target, list | dict | set | collections.deque) and not getattr(target, "maxlen", None)
+    return is_unbounded and len(change.after) > len(change.before)
 
 
 def _is_normalisation(change: Change) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import Source
+from jaxstable.capture.sources import FUN, Source
 from jaxstable.capture.walk import Hints
 from jaxstable.tracing.numbers import NUMBER_TYPES
 
@@ -35,6 +35,11 @@ class TraceHistory:
     # Whether a callback or derivative rule has held a captured value, at top level and under a transformation.
     callbacks_capture_at_top_level: bool = False
     callbacks_capture_when_transformed: bool = False
+
+    def expect_variables_to_vary(self, snapshot: Snapshot) -> None:
+        """The function's own free variables, without waiting for a second value, which would cost a compile."""
+        cells = [child for child in snapshot.roots[FUN].children.values() if child.kind is Kind.CELL]
+        self.varying.update(node.source for cell in cells for node in cell.children.values() if is_number(node))
 
     def note_numbers(self, snapshot: Snapshot) -> None:
         if len(self.first_numbers) > _MAX_REMEMBERED_NUMBERS:

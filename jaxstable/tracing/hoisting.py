@@ -133,7 +133,9 @@ def avoidable(request: Request, captured: list[Node]) -> frozenset[Node]:
         return node.kind is Kind.ARRAY and bool(jax.typeof(node.value).sharding.mesh.explicit_axes)
 
     is_mapped = request.transform.is_mapped  # and `shard_map` refuses to capture such an array
-    return frozenset(node for node in captured if not node.stateful and not (is_mapped and is_on_explicit_mesh(node)))
+    needed = {node for node in captured if is_mapped and is_on_explicit_mesh(node)}
+    needed.update(request.transform.captured_shardings(request.snapshot))
+    return frozenset(node for node in captured if not node.stateful and node not in needed)
 
 
 def may_swap_const(snapshot: Snapshot, node: Node) -> bool:

@@ -142,7 +142,7 @@ class HostNumber(NumberTracer):
         is_inside_jax = origins.is_jax_file(sys._getframe(2).f_code.co_filename)
         if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
             return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
-        if is_inside_jax or not _is_number(other):
+        if is_inside_jax or not is_number(other):
             self.need()
         function = getattr(operator, f"__{name}__")
         return self._compute(function, other, self) if is_reflected else self._compute(function, self, other)
@@ -155,7 +155,7 @@ class HostNumber(NumberTracer):
             value = function(*(each.node.value if type(each) is HostNumber else each for each in operands))
         except Exception:
             value = None  # the user must get the real error
-        is_understood = type(value) in (*NUMBER_TYPES, bool, np.bool_) and all(map(_is_number, operands))
+        is_understood = type(value) in (*NUMBER_TYPES, bool, np.bool_) and all(map(is_number, operands))
         is_too_long = size > _MAX_FORMULA_SIZE or len(ledger.formulas) > _MAX_FORMULAS
         if not is_understood or is_too_long or any(each.may_be_array or each._ledger is not ledger for each in numbers):
             for number in numbers:
@@ -168,6 +168,12 @@ class HostNumber(NumberTracer):
         return value
 
 
+def apply(function: Callable, *operands: object) -> object:
+    """Call a function of numbers, such as `math.sqrt`. With a host number among them, the guard will do it again."""
+    number = next((each for each in operands if type(each) is HostNumber), None)
+    return function(*operands) if number is None else number._compute(function, *operands)
+
+
 def shared_by(candidates: Sequence[object]) -> HostNumber | None:
     """If all are host numbers of one formula, as when several paths compute it, one that can stand for them all."""
     numbers = [each for each in candidates if type(each) is HostNumber]
@@ -176,7 +182,7 @@ def shared_by(candidates: Sequence[object]) -> HostNumber | None:
     return next((number for number in numbers if number.may_be_array), numbers[0])
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return type(value) in (HostNumber, bool, *NUMBER_TYPES)
 
 

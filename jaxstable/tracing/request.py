@@ -4,14 +4,15 @@ from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ARGS, ITEM, KWARGS, Step
 from jaxstable.tracing import shardings
-from jaxstable.tracing.transform import Shardings, Transform
+from jaxstable.tracing.transform import Shardings, Trial
 
 
 class Request:
     """What all attempts to trace one call share. None of them changes it."""
 
-    def __init__(self, transform: Transform, call: Call, snapshot: Snapshot, definition: str, top_level: bool) -> None:
-        self.transform = transform
+    def __init__(self, trial: Trial, call: Call, snapshot: Snapshot, definition: str, top_level: bool) -> None:
+        self.trial = trial
+        self.transform = transform = trial.transform
         self.call = call
         self.snapshot = snapshot
         self.definition = definition  # "name at file:line"
@@ -32,7 +33,7 @@ class Request:
 
     def _shardings(self) -> dict[Node, Shardings]:
         if self.transform.in_shardings is None:
-            return {}
+            return self.transform.captured_shardings(self.snapshot)
         if self.call.kwargs:
             option = f"in_{self.transform.shardings_word}"
             raise ValueError(f"Keyword arguments cannot be combined with {option}. Pass them by position.")

@@ -1,10 +1,11 @@
 """Spreads a pytree prefix of shardings, or of partition specs, over the arrays of a call."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 
-from jaxstable.capture import values
+from jaxstable.capture import kinds, values
 from jaxstable.capture.snapshot import Kind, Node, reachable
 from jaxstable.compat import pytrees
 from jaxstable.tracing.transform import Shardings, Transform
@@ -61,15 +62,34 @@ def below(node: Node) -> set[Node]:
     return reachable([node.target], held_by)
 
 
-def of_inputs(transform: Transform, nodes: list[Node]) -> dict[Node, Shardings]:
-    """The sharding of each node in these positional arguments, which are those that are not declared static."""
-    prefix, option = transform.in_shardings, f"in_{transform.shardings_word}"
-    if transform.takes_self and type(prefix) is tuple and len(prefix) == len(nodes) + 1:
+def of_arguments(transform: Transform, args: Sequence[object]) -> dict[int, Shardings]:
+    """The prefix for each of these positional arguments, which are those that are not declared static, by position."""
+    prefix, positions = transform.in_shardings, list(range(len(args)))
+    if transform.takes_self and type(prefix) is tuple and len(prefix) == len(args) + 1:
         prefix = prefix[1:]
-    if type(prefix) is tuple and len(prefix) != len(nodes):
+    if type(prefix) is tuple and len(prefix) != len(args):
         # Arguments that are static without being declared need no entry, just like declared ones.
-        nodes = [node for node in nodes if any(map(values.is_jax_value, jax.tree.leaves(node.value)))]
-    pending = list(zip(nodes, split(prefix, tuple(node.value for node in nodes), len(nodes), option)))
+        positions = [n for n in positions if any(map(values.is_jax_value, jax.tree.leaves(args[n])))]
+    described = tuple(args[position] for position in positions)
+    return dict(zip(positions, split(prefix, described, len(positions), f"in_{transform.shardings_word}")))
+
+
+def map_leaves(function: Callable[[Any, Shardings], object], prefix: Shardings, value: object, option: str) -> Any:
+    """Replace each leaf by what the function makes of it and its sharding. A stateful object is one leaf."""
+    if not kinds.is_tree_node(value):
+        return function(value, prefix)
+    children, metadata = pytrees.flatten_one_level(value)
+    parts = split(prefix, value, len(children := list(children)), option)
+    mapped = [map_leaves(function, part, child, option) for part, child in zip(parts, children)]
+    if all(new is old for new, old in zip(mapped, children)):
+        return value
+    return pytrees.unflatten_of(type(value))(metadata, mapped)
+
+
+def of_inputs(transform: Transform, nodes: list[Node]) -> dict[Node, Shardings]:
+    """The sharding of each node in such arguments."""
+    option = f"in_{transform.shardings_word}"
+    pending = [(nodes[n], prefix) for n, prefix in of_arguments(transform, [node.value for node in nodes]).items()]
     found = {}
     while pending:
         node, prefix = pending.pop()

@@ -3,6 +3,7 @@
 A template refers to the caller's own objects by their place in the snapshot, so that each caller gets its own back.
 """
 
+import collections
 import dataclasses
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -39,10 +40,10 @@ def _may_carry_gradient(value: Any) -> bool:
     return not values.is_array(value) or jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-def _jax_can_build(value: object) -> bool:
-    if kinds.is_builtin_tree_node(value) or pytrees.is_unregistered_namedtuple(type(value)):
-        return all(map(_jax_can_build, pytrees.children_of(value)))
-    return value is None or values.is_jax_value(value)
+def _is_out_of_order(value: object) -> bool:
+    """Whether it is a dict that JAX would give back in another order."""
+    is_sorted_by_jax = type(value) in (dict, collections.defaultdict)
+    return is_sorted_by_jax and isinstance(value, dict) and (not kinds.sorts(value) or list(value) != sorted(value))
 
 
 def _returned_scalars(request: Request, tracers: Mapping[Node, jax.Array]) -> dict[tuple[type, int, int], Node]:
@@ -82,7 +83,17 @@ class Splitter(Disassembler):
         self._nodes = {id(node.value): node for node in reversed(request.snapshot.nodes) if node.kind not in _NOT_GIVEN}
         self._nodes.update({id(copy): node for node, copy in copies.items()})
         # An input that is only stored comes back as the caller's own, so that a Python number stays one.
-        self._inputs = {id(tracer): node for node, tracer in tracers.items() if node not in request.donated}
+        self._inputs = {
+            id(tracer): node
+            for node, tracer in tracers.items()
+            if node not in request.donated and id(tracer) not in self._nodes
+        }
+        # The caller's containers that come back as they are. Donation or `out_shardings` needs new arrays.
+        self._own_containers = {
+            id(copy)
+            for node, copy in copies.items()
+            if node.is_callers_own and node not in request.donated and request.transform.out_shardings is None
+        }
         self._is_storing = False
         self._sharding_of: Callable[[object], Shardings] = lambda _: None  # for the tracers that `part` comes upon
 
@@ -98,7 +109,22 @@ class Splitter(Disassembler):
 
     def is_plain(self, value: object) -> bool:
         """Whether the whole value can be one output of the program."""
-        return _jax_can_build(value) and not (self._scalars and self._holds_returned_scalar(value))
+        if self._request.transform.is_piece:
+            return self._is_only_new_arrays(value)
+        return self._jax_can_build(value) and not (self._scalars and self._holds_returned_scalar(value))
+
+    def _jax_can_build(self, value: object) -> bool:
+        if self._request.transform.shares_containers and (id(value) in self._own_containers or _is_out_of_order(value)):
+            return False
+        if kinds.is_builtin_tree_node(value) or pytrees.is_unregistered_namedtuple(type(value)):
+            return all(map(self._jax_can_build, pytrees.children_of(value)))
+        return value is None or values.is_jax_value(value)
+
+    def _is_only_new_arrays(self, value: object) -> bool:
+        if type(value) is tuple:
+            return all(map(self._is_only_new_arrays, value))
+        is_new = values.is_tracer(value) and id(value) not in self._inputs and id(value) not in self._nodes
+        return is_new and not self._request.transform.is_mapped
 
     def _holds_returned_scalar(self, value: object) -> bool:
         if value is None or values.is_jax_value(value):
@@ -111,7 +137,13 @@ class Splitter(Disassembler):
     def result(self, value: object, sharding: Shardings) -> Part:
         if self.is_plain(value):
             return self.output(value, sharding)
-        if not kinds.is_tree_node(value):
+        if self._request.transform.is_piece:
+            self._is_storing, self._sharding_of = True, lambda _: self.default_sharding
+            return self.part(value)
+        if id(value) in self._own_containers:
+            return self._give(self._nodes[id(value)])
+        keeps_order = self._request.transform.shares_containers and _is_out_of_order(value)
+        if not kinds.is_tree_node(value) or (keeps_order and not kinds.sorts(value)):
             if shardings.is_leaf(sharding):
                 self._sharding_of = lambda _: sharding
             else:
@@ -123,6 +155,10 @@ class Splitter(Disassembler):
         spread = shardings.split(sharding, value, len(children), self._option)
         branches = {Step(BRANCH, n): self._branch(value, n, child, spread[n]) for n, child in enumerate(children)}
         self._sharding_of = lambda _: None
+        if keeps_order and isinstance(value, dict):
+            items = {Step(ITEM, key): branch for key, branch in zip(sorted(value), branches.values())}
+            contents = objects.contents(value).items()
+            return New(forms.form_of(value), {step: items.get(step) or self.part(part) for step, part in contents})
         return New(forms.PytreeNode(type(value)), {METADATA: self.part(metadata), **branches})
 
     def _branch(self, parent: object, position: int, child: object, sharding: Shardings) -> Part:
@@ -147,6 +183,8 @@ class Splitter(Disassembler):
 
     def stop_at(self, value: object, depth: int) -> Part | None:
         if type(value) is HostNumber:
+            if value.may_be_array and self._request.transform.is_piece:
+                value.need()
             return self._give(value.node)
         if values.is_constant(value):
             self.constants.append(repr(value))
@@ -154,7 +192,8 @@ class Splitter(Disassembler):
         if id(value) in self._nodes:
             return self._give(self._nodes[id(value)])
         if values.is_tracer(value):
-            return self.output(value, self._sharding_of(value))
+            holder = self._request.transform.holder_of(value, self.output)
+            return holder or self.output(value, self._sharding_of(value))
         if type(value) is np.ndarray and self.knows_all_objects:
             return New(forms.Buffer(value.copy()))
         return None if self._must_be_remade(value) else Const(value)
@@ -203,7 +242,10 @@ class Splitter(Disassembler):
         node = change.record.node
         self._is_storing = not _is_update_of_state(change)
         if self._is_storing:
-            return self._plain_write(change)
+            before = self.stores_differentiable
+            write = self._plain_write(change)
+            self.stores_differentiable = before if node.is_callers_own else self.stores_differentiable
+            return write
         rule = rules.for_value(node.value)
         if rule.value_slot is not None and change.steps == [rule.value_slot]:
             return self._new_value(node, rule.value_slot, change.after[rule.value_slot])

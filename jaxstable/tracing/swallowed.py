@@ -5,6 +5,7 @@ NumPy does that in `array_equal`, `hasattr` does, and so does the user's own `tr
 
 import contextlib
 import dis
+import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
@@ -15,6 +16,7 @@ from jaxstable import origins
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import tracer_hooks
+from jaxstable.origins import Site
 from jaxstable.tracing import hoisting
 
 _OUTPUTS = ("print", "debug", "info", "warning", "warn")
@@ -26,29 +28,55 @@ class Questions:
 
     def __init__(self, tracers: Mapping[Node, jax.Array], evaluates_early: bool, outer: "Questions | None") -> None:
         self.asked: set[Node] = set()
+        self.unanswered: list[Site] = []  # where the user's code wanted a value that only the program will have
+        self.is_latest_hopeless = False  # the latest error was about such a value
+        self.steering: set[Node] = set()  # inputs that would have decided a branch
+        self.flags: set[Node] = set()  # those of them that are Python bools
         self._inputs = {id(tracer): node for node, tracer in tracers.items()}
         self._evaluates_early = evaluates_early
         self._outer = outer
 
-    def note(self, tracer: jax.Array, is_for_text: bool) -> None:
+    def note(self, tracer: jax.Array, is_for_text: bool) -> bool:
+        """Returns whether another attempt will have the value."""
         behind = []
         for origin in tracer_hooks.origins_of(tracer):
             node = self._inputs.get(id(origin))
             if node is None or (is_for_text and node.kind is Kind.SCALAR):
-                return  # it is a tracer under `jax.jit` too
+                return False  # it is a tracer under `jax.jit` too
             if values.is_tracer(node.value) and self._outer is not None:
                 self._outer.note(node.value, is_for_text)
-            # What is computed from a JAX array under a trace is a tracer anyway.
-            is_staged = node.kind is Kind.ARRAY and origin is not tracer and not self._evaluates_early
-            if is_staged or node.stateful or not hoisting.has_value(node):
-                return
+            if not self._could_be_concrete(node, origin is tracer):
+                return False
             behind.append(node)
         self.asked.update(behind)
+        return bool(behind)
 
     def note_mask(self) -> None:
         """JAX does not say which one it refused as an index."""
         inputs = self._inputs.values()
-        self.asked.update(node for node in inputs if hoisting.has_value(node) and jax.typeof(node.value).dtype == bool)
+        masks = [node for node in inputs if hoisting.has_value(node) and jax.typeof(node.value).dtype == bool]
+        self.asked.update(masks)
+        self.is_latest_hopeless = not masks
+
+    def note_branch(self, condition: jax.Array) -> None:
+        behind = []
+        for origin in tracer_hooks.origins_of(condition):
+            node = self._inputs.get(id(origin))
+            if node is None or not self._could_be_concrete(node, origin is condition):
+                return
+            behind.append(node)
+        self.steering.update(behind)
+        self.flags.update(node for node in behind if node.kind is Kind.SCALAR and type(node.value) is bool)
+
+    def depends_on_data(self, tracer: jax.Array) -> bool:
+        """Whether it is known to be a tracer whichever inputs are concrete."""
+        inputs = ((self._inputs.get(id(origin)), origin is tracer) for origin in tracer_hooks.origins_of(tracer))
+        return any(node is not None and not self._could_be_concrete(node, is_itself) for node, is_itself in inputs)
+
+    def _could_be_concrete(self, node: Node, is_itself: bool) -> bool:
+        """`is_itself` is False for what is computed from the input. From a JAX array, that is a tracer anyway."""
+        is_staged = node.kind is Kind.ARRAY and not is_itself and not self._evaluates_early
+        return not is_staged and not node.stateful and hoisting.has_value(node)
 
 
 class _Local(threading.local):
@@ -65,13 +93,37 @@ def _on_error(tracer: jax.Array | None) -> None:
         return
     if tracer is None:
         questions.note_mask()
+        note_unanswered()
+    elif questions.note(tracer, is_for_text=False):
+        questions.is_latest_hopeless = False
     else:
-        questions.note(tracer, is_for_text=False)
+        questions.is_latest_hopeless = questions.depends_on_data(tracer)
+        if _is_asked_by_user():
+            note_unanswered()
 
 
 def _on_text(tracer: jax.Array, caller: FrameType) -> None:
-    if _local.questions is not None and not _only_shows_text(caller):
-        _local.questions.note(tracer, is_for_text=True)
+    questions = _local.questions
+    if questions is not None and not _only_shows_text(caller) and not questions.note(tracer, is_for_text=True):
+        note_unanswered()
+
+
+def _is_asked_by_user() -> bool:
+    """False if JAX or its like tries a conversion of its own, and has a way to go on without it."""
+    frames = itertools.dropwhile(lambda frame: origins.is_own_file(frame.f_code.co_filename), origins.frames())
+    asker = next(itertools.dropwhile(tracer_hooks.only_converts, frames))
+    asker = next(frame for frame in origins.frames(asker) if not origins.only_relays(frame))
+    is_library = origins.is_library_file(asker.f_code.co_filename)
+    return not (is_library and origins.is_stateless_package(asker.f_globals.get("__name__", "")))
+
+
+def note_unanswered() -> None:
+    if _local.questions is not None:
+        _local.questions.unanswered.append(origins.user_site())
+
+
+def current() -> Questions | None:
+    return _local.questions
 
 
 def _only_shows_text(caller: FrameType) -> bool:

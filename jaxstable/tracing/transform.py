@@ -12,7 +12,10 @@ from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.usage import CALLED, Usage
 
 if TYPE_CHECKING:
+    from jaxstable.capture.snapshot import Node, Snapshot
+    from jaxstable.capture.templates import Leaf, Part
     from jaxstable.programs.program import Program
+    from jaxstable.tracing.call import TracedCall
     from jaxstable.tracing.driver import Correction
 
 # A sharding or partition spec, None, or a pytree of those that is a prefix of some value.
@@ -64,6 +67,23 @@ class Stager:
         raise NotImplementedError
 
 
+class Trial:
+    """All the attempts of one miss."""
+
+    has_host = False  # if they fail, Python will run the call, so they must leave no mark
+    is_hopeless = False  # the latest attempt would have failed whichever values were concrete
+    condition: Callable[[], bool] | None = None  # what must hold wherever the entry is used
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+
+    def stager(self, snapshot: Snapshot) -> Stager:
+        return Stager(self.transform)
+
+    def accept(self, traced: TracedCall) -> None:
+        """Has the last word before a program is made, and raises if there must be none."""
+
+
 class Transform:
     """The behaviour of `stable_jit`, which the other wrappers override in part. It never changes once it is made.
 
@@ -86,6 +106,11 @@ class Transform:
     keeps_integers = False
     sees_scalars = False  # whether its stager treats the tracer of a Python scalar unlike that of an array
     carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
+    # Whether a list or dict argument is the caller's own, and dicts keep their order. In JAX neither holds.
+    shares_containers = False
+    # Whether the call stands for some lines of its caller: no write is left to the trace, and Python's values in the
+    # result stay Python's.
+    is_piece = False
     takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
     unbound: Transform | None = None  # of which this is the form for a method
 
@@ -127,8 +152,20 @@ class Transform:
         """Why no one array can stand for this one in the user's objects after the call. Empty if one can."""
         return ""
 
-    def stager(self) -> Stager:
-        return Stager(self)
+    def trial(self) -> Trial:
+        return Trial(self)
+
+    def runner_class(self) -> type | None:
+        """A subclass of `Runner`, if this transform needs its own."""
+        return None
+
+    def captured_shardings(self, snapshot: Snapshot) -> dict[Node, Shardings]:
+        """For the captured arrays that are passed in as an argument would be."""
+        return {}
+
+    def holder_of(self, tracer: jax.Array, output: Callable[[object, Shardings], Leaf]) -> Part | None:
+        """What stands for this tracer after the call, if a plain array cannot."""
+        return None
 
     def enclose(
         self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int

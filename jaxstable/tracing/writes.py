@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxstable import errors
 from jaxstable.capture import kinds, objects, rules, values
 from jaxstable.capture.journal import Change
 from jaxstable.capture.snapshot import Kind, Node
@@ -93,7 +94,7 @@ class Divider:
         stand_ins = [each for each in held if self._is_stand_in(each.value)]
         for stand_in in stand_ins:
             self._check_can_be_output(change, step, stand_in)
-        if stand_ins or (self._has_endings and self._is_conditional(change, step)):
+        if stand_ins or node.is_callers_own or (self._has_endings and self._is_conditional(change, step)):
             return True
         # Any other change to the user's own object may be another thread's.
         is_named = step in node.written or (ALL_ITEMS in node.written and not node.whole)
@@ -148,6 +149,9 @@ class Divider:
             self._refuse(change, step, problem, "Return it from there, and store the result.")
         elif (problem := self._request.transform.why_not_stored(tracer)) != "":
             self._refuse(change, step, problem)
+        else:
+            return
+        errors.make_final(self.refusal)  # host steps would leave the tracer there
 
     def _refuse(self, change: Change, step: Step, problem: str, *remedy: str) -> None:
         self.refusal = self.refusal or leaks.refusal(change.label_at(step), problem, *remedy)

@@ -26,6 +26,7 @@ class Hints:
     lent: set[Source] = dataclasses.field(default_factory=set)  # see `Snapshot.lent`
     draws_from_remote: bool = False  # it draws from a random generator of an installed package
     may_overdraw: bool = True  # to find its writes, the walk may go past its budget
+    shares_containers: bool = False  # see `Transform.shares_containers`
 
 
 def snapshot_of_call(
@@ -41,6 +42,7 @@ def snapshot_of_call(
     hints = hints or Hints()
     walk = Walk(budget, is_for_branch=False, also_read=hints.read)
     walk.draws_from_remote = hints.draws_from_remote
+    walk.shares_containers = hints.shares_containers
     walk.overdraft = _OVERDRAFT if hints.may_overdraw else 0
     walk.add_root(sources.FUN, call.fun, usage, name)
     callee = walk.snapshot.roots[sources.FUN] if usage is CALLED else None

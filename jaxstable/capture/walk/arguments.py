@@ -23,6 +23,9 @@ def add_arguments(
             passing.pass_argument(walk, callee, key, walk.classify(node))
         elif key in static:
             walk.demand(walk.classify(node), WHOLE)
+        elif walk.shares_containers and type(node.value) is list and passing.only_appends(walk, callee, key):
+            node.is_callers_own = True  # and no pytree, or each new length would be a new program
+            passing.pass_argument(walk, callee, key, walk.classify(node))
         else:
             add_tree(walk, node)
 
@@ -30,6 +33,7 @@ def add_arguments(
     for position in range(len(call.args)):
         add(args, position, names[position] if position < len(names) else f"args[{position}]")
     kwargs = _add_root(walk, sources.KWARGS, call.kwargs)
+    kwargs.is_callers_own = walk.shares_containers and len(call.kwargs) > 1  # only so that they keep their order
     for name in sorted(call.kwargs):
         add(kwargs, name, name)
 
@@ -55,8 +59,9 @@ def add_tree(walk: Walk, root: Node) -> None:
             node.kind = Kind.SCALAR
         elif values.is_traceable(value) and not values.is_host_number(value):
             node.kind = Kind.INPUT
-        elif value is not None and kinds.is_tree_node(value):
+        elif value is not None and kinds.is_tree_node(value) and (not walk.shares_containers or kinds.sorts(value)):
             node.kind = Kind.TREE
+            node.is_callers_own = walk.shares_containers and not node.stateful and type(value) in kinds.CONTAINERS
             pending += reversed(_new_branches(walk, node))
         else:
             walk.demand(walk.classify(node), WHOLE)

@@ -63,6 +63,17 @@ def pass_argument(walk: Walk, callee: Node | None, key: int | str, argument: Nod
             _note_type_test(walk, callee.step.key, argument)
 
 
+def only_appends(walk: Walk, callee: Node | None, key: int | str) -> bool:
+    """Whether the callee does nothing with this argument but add items to it."""
+    while callee is not None and (inner := _passed_on_to(walk, callee, key)) is not None:
+        callee, key = inner
+    if callee is None or type(callee.value) is not types.FunctionType:
+        return False
+    usage = summarize(callee.value.__code__).parameter(key)
+    is_used_itself = usage.reading_uses or usage.aliases or usage.passed_to
+    return not is_used_itself and bool(usage.parts) and all(step.key in ("append", "extend") for step in usage.parts)
+
+
 def _note_type_test(walk: Walk, builtin: str, array: Node) -> None:
     """Code that asks whether a captured array is a tracer gets the array itself."""
     if builtin in ("type", "isinstance"):

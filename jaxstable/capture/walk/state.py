@@ -42,6 +42,7 @@ class Walk:
         self.snapshot = Snapshot()
         self.is_for_branch = is_for_branch
         self.enters_keyed = False
+        self.shares_containers = False  # the lists and dicts among the arguments are the caller's own
         self.draws_from_remote = is_for_branch  # from a random generator that `is_remote`
         self.overdraft = 0  # how many more budgets it may spend on code that writes
         self.max_objects = max_objects

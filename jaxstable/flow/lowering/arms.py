@@ -15,7 +15,7 @@ from jaxstable.compat.classes import AnyJaxpr, Atom, Aval, Equation
 from jaxstable.compat.traces import varying_axes_of_type
 from jaxstable.flow import failures, markers
 from jaxstable.flow.lowering import devices, permutes
-from jaxstable.flow.session import Refusal
+from jaxstable.flow.session import DevicesDisagree
 from jaxstable.programs import jaxprs
 from jaxstable.programs.interpreter import Arrays, Interpreter
 
@@ -132,7 +132,7 @@ def _has_loop_or_gate(eqn: Equation) -> bool:
 def _bind_with_traced_types(eqn: Equation, operands: Arrays, added: frozenset) -> Arrays:
     """A `custom_vjp` rule cannot be given new types, so it is shown the old ones."""
     if any(added & traced_axes(atom) for atom in eqn.invars):
-        raise Refusal(
+        raise DevicesDisagree(
             f"{equations.users_line(eqn)}: under a condition that varies across devices, a function with a "
             "custom_vjp gets both shared and per-device values, so its gradient would need a "
             f"collective. Pass the shared ones through lax.pcast(x, {jaxprs.ordered(added)}, to='varying')."

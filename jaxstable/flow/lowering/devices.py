@@ -14,7 +14,7 @@ from jaxstable.compat.classes import Aval, Equation, Primitive
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures
 from jaxstable.flow.lowering import permutes
-from jaxstable.flow.session import Refusal
+from jaxstable.flow.session import DevicesDisagree
 from jaxstable.programs import jaxprs
 
 
@@ -60,7 +60,7 @@ def collectives(eqns: Sequence[Equation], over: frozenset) -> Collectives | None
 
 def refuse_divergent(eqns: Sequence[Equation], axes: frozenset, where: str) -> None:
     if found := collectives(eqns, axes):
-        raise Refusal(found.complaint(where))
+        raise DevicesDisagree(found.complaint(where))
 
 
 class Agreement(NamedTuple):

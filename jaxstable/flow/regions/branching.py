@@ -11,13 +11,14 @@ from jaxstable.flow.paths import Exit, ExitKind
 from jaxstable.flow.regions import choices, decisions, mismatches
 from jaxstable.flow.regions.choices import Choice, Ending
 from jaxstable.flow.regions.grouping import Option
-from jaxstable.flow.regions.region import Region
+from jaxstable.flow.regions.region import Region, too_deep
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.session import Construct
+from jaxstable.flow.session import Construct, NeedsHost
 
 Block = Callable[[], Ending]
 # What to do after each way of leaving a block, given the value that it left with.
 Handlers = Mapping[ExitKind, Callable[[Any], Ending]]
+_REPEATS_OF_A_RECURSION = 2
 
 
 def _why_not_merged(construct: Construct, scope: Scope) -> str | None:
@@ -37,6 +38,22 @@ def branch(construct: Construct, index: jax.Array, arms: Sequence[Block], scope:
         return arms[decisions.decide(index, len(arms), construct.where, obstacle or "")]()
 
     return run() if obstacle else Region(construct, scope, run, len(arms)).join()
+
+
+def users_branch(construct: Construct, index: jax.Array, arms: Sequence[Block], scope: Scope | None = None) -> Ending:
+    """The same for an `if` in the source. Coming back to it in the same state, a recursion would never end."""
+    decisions.require_own_trace()
+    if (answer := decisions.known_answer(index)) is not None:
+        return arms[answer]()
+    scope, around = scope or Scope(arms), session.current().open_branches
+    earlier = [each for at, each in around if at == construct and isinstance(each, Scope)][-_REPEATS_OF_A_RECURSION:]
+    if len(earlier) == _REPEATS_OF_A_RECURSION and all(each.outline() == scope.outline() for each in earlier):
+        raise NeedsHost(too_deep(construct.where))
+    around.append((construct, scope))
+    try:
+        return branch(construct, index, arms, scope)
+    finally:
+        around.pop()
 
 
 def isolate(construct: Construct, run: Block, scope: Scope) -> Ending:

@@ -8,6 +8,8 @@ from jaxstable.compat import tracer_hooks
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import markers, session
 from jaxstable.flow.paths import Decision
+from jaxstable.flow.session import Abandon
+from jaxstable.tracing.driver import Correction
 
 
 def require_own_trace() -> None:
@@ -28,6 +30,14 @@ def known_answer(value: jax.Array) -> int | None:
     return None
 
 
+def note_branch(condition: jax.Array, where: str) -> None:
+    """A Python bool among the arguments is a setting, so only the arm that it chooses is traced."""
+    if (questions := session.current().questions) is not None:
+        questions.note_branch(condition)
+        if questions.flags:
+            raise Abandon(Correction(f"a Python bool decides the branch at {where}"))
+
+
 def decide(index: jax.Array, count: int, where: str, difference: str = "", subject: jax.Array | None = None) -> int:
     """A value for `index`. The current region will also try each of the others, up to `count`.
 
@@ -37,6 +47,7 @@ def decide(index: jax.Array, count: int, where: str, difference: str = "", subje
     subject = index if subject is None else subject
     if (answer := known_answer(subject)) is not None:
         return answer
+    note_branch(index, where)
     path = session.current().current_path
     position = len(path.decisions)
     is_new = position >= len(path.script)

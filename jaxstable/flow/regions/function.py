@@ -21,7 +21,7 @@ from jaxstable.flow.regions.merge import Merge
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.region import Region
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.session import Construct, Refusal
+from jaxstable.flow.session import Construct, DevicesDisagree, Refusal
 from jaxstable.programs import jaxprs
 
 
@@ -37,6 +37,8 @@ class TracedFunction:
     difference: str  # between the endings
     has_branched: bool
     has_unbounded_loop: bool
+    has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
+    has_narrowed: bool  # see `Session`, or such a number is among the results
 
 
 def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | str] | None) -> TracedFunction:
@@ -74,8 +76,17 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         index, code = _agree_on_result(index, code, difference)
     if code is not None:
         code = devices.earliest_failure(code, devices.untyped_axes() | jaxprs.varying_axes(code))
+    returns_numbers = any(variation.is_python_number for each in groups.merges for variation in each.variations)
     return TracedFunction(
-        endings, index, code, current.failures, difference, current.has_branched, current.has_unbounded_loop
+        endings,
+        index,
+        code,
+        current.failures,
+        difference,
+        current.has_branched,
+        current.has_unbounded_loop,
+        has_traced_numbers=bool(current.tracing_numbers),
+        has_narrowed=current.has_narrowed or returns_numbers or any(each.replaces_objects for each in groups.merges),
     )
 
 
@@ -117,7 +128,7 @@ def _merge_only_writes(outcomes: list[Outcome], merge: Callable[[list[Outcome]],
 def _agree_on_result(index: jax.Array, code: jax.Array | None, difference: str) -> tuple[jax.Array, jax.Array | None]:
     problem = f"{difference} Devices can disagree on it, but their results must have one shape."
     if jaxprs.varying_axes(index):
-        raise Refusal(problem)
+        raise DevicesDisagree(problem)
     if not devices.untyped_axes():
         return index, code
     shared, disagreement = devices.require_agreement(index, devices.untyped_axes(), problem)

@@ -5,7 +5,8 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from jaxstable.flow import session
+from jaxstable.compat import traces
+from jaxstable.flow import budget, session
 from jaxstable.flow.paths import NEXT
 from jaxstable.flow.precautions import RollLoop
 from jaxstable.flow.regions import branching, decisions
@@ -39,6 +40,27 @@ def finish(construct: Construct, ending: Ending, orelse: Block | None) -> Ending
     return branching.then(construct, ending, handlers, [orelse] if orelse else [])
 
 
+class _Meter:
+    """Charges the budget for each iteration that Python runs."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._construct = loop.construct
+        self._session = session.current() if session.is_active() else None
+        self._iterations = 0
+        self._equations = traces.equation_count(self._session.current_path.trace) if self._session else 0
+
+    def note_iteration(self) -> None:
+        if (current := self._session) is None:
+            return
+        trace, before = current.current_path.trace, self._equations
+        self._equations = traces.equation_count(trace)
+        self._iterations += 1
+        current.budget.charge_iteration(self._construct, self._equations - before)
+        # Inside a `grad`, the loop could only be run eagerly.
+        if current.monitor.is_piece and traces.current_trace() is trace:
+            budget.limit_piece(self._construct, self._iterations)
+
+
 class _Progress:
     """Notices a loop whose test is Python's, but which only a traced value can end."""
 
@@ -49,12 +71,14 @@ class _Progress:
         self._decision_count = len(self._path.decisions) if self._path else 0
         self._raising_branches = self._session.raising_branches if self._session else 0
         self._replayed = 0
+        self._meter = _Meter(loop)
 
     def note_iteration(self) -> None:
         """Each iteration may take a decision, as when a helper returns None until it succeeds.
 
         Replay would never find the end of that. In a `while_loop`, those decisions stay within one iteration.
         """
+        self._meter.note_iteration()
         if self._path is None or len(self._path.decisions) == self._decision_count:
             return
         self._decision_count = len(self._path.decisions)
@@ -99,7 +123,9 @@ def run_unrolled(
 ) -> Ending:
     """Iterate over Python objects. After a traced exit, each further iteration is one more branch."""
     ending: Ending = NEXT
+    meter = _Meter(loop)
     for count, item in enumerate(items):
+        meter.note_iteration()
         block = functools.partial(body, item)
         step = dataclasses.replace(loop, body=block, reaches=[*loop.reaches, block])
         if isinstance(ending, Choice):
@@ -131,6 +157,8 @@ def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside:
         return DONE
     decisions.require_own_trace()
     precautions, construct = session.current().precautions, loop.construct
+    if not isinstance(go, bool):
+        decisions.note_branch(go, construct.where)
     scope = Scope([*loop.reaches, loop.test, loop.body])
     difference = scope.snapshot.obstacle or "Python needs the value of a number that changes in it"
     if not scope.snapshot.obstacle and construct not in precautions.keeps_numbers:

@@ -183,6 +183,10 @@ class Merge:
 
     # Using it
 
+    @property
+    def replaces_objects(self) -> bool:
+        return bool(self._replacements)
+
     def columns(self, outcomes: Sequence[Outcome] | None = None) -> list[Column]:
         """One for each leaf. `outcomes` are the paths' own, if this merge was made from altered copies of them."""
         return [Column.of(each.type, dict(zip(outcomes or self.outcomes, each.values))) for each in self.variations]
@@ -194,6 +198,7 @@ class Merge:
             self._note_leaf(variation, leaf)
         result, made = Builder(self.template).build_and_list(leaves)
         for merged, (construct, replaced) in self._replacements.items():
+            session.current().has_narrowed = True
             stand_ins.watch(construct, made[merged], replaced)
         return result
 
@@ -214,6 +219,7 @@ class Merge:
             current.python_numbers[id(leaf)] = leaf
             if not all(map(values.is_array, variation.values)):
                 current.tracing_numbers.setdefault(self.construct, False)
+        current.has_narrowed |= any(map(values.is_numeric_numpy, variation.values))
         earlier = list(filter(None, map(stand_ins.find, variation.values)))
         buffers = [*filter(stand_ins.is_buffer, variation.values), *(x for each in earlier for x in each.replaces)]
         if buffers:

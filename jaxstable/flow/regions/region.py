@@ -16,7 +16,7 @@ from jaxstable.flow.regions import choices, grouping
 from jaxstable.flow.regions.choices import Choice, Ending
 from jaxstable.flow.regions.merge import Merge
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.session import Abandon, Construct, DeadEnd, Refusal
+from jaxstable.flow.session import Abandon, Construct, DeadEnd, NeedsHost, Refusal
 from jaxstable.programs import fresh, jaxprs
 
 _PATHS_BEFORE_ISOLATING = 4
@@ -51,7 +51,7 @@ class Region:
         """Trace every path."""
         current = self._session
         if current.depth > _MAX_NESTING:
-            raise Refusal(too_deep(self.construct.where))
+            raise NeedsHost(too_deep(self.construct.where))
         current.depth += 1
         try:
             while self._scripts:
@@ -107,8 +107,12 @@ class Region:
                 path.jaxpr = jaxprs.trace(traced)
         finally:
             self._session.path = path.parent
+        self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns))
 
     def _record(self, path: Path) -> None:
+        questions = self._session.questions
+        unanswered = [] if questions is None else questions.unanswered
+        count_before = len(unanswered)
         try:
             ending = self._run()
         except DeadEnd:
@@ -124,6 +128,7 @@ class Region:
             self._record_each_option(ending, path)
         elif ending.kind == "raise" and not self.scope.may_be_caught:
             path.failure = failures.code_of(ending.value)
+            del unanswered[count_before:]  # as for its message, which a direct call makes again
         else:
             path.outcomes.append(self.scope.outcome(ending, self.construct, path))
 

@@ -4,6 +4,8 @@ import contextlib
 import types
 from collections.abc import Iterator, Sequence
 
+import jax
+
 from jaxstable import settings
 from jaxstable.capture import journal, objects, rules, values, walk
 from jaxstable.capture.journal import Journal
@@ -14,6 +16,8 @@ from jaxstable.flow.paths import Exit, Outcome, Path
 from jaxstable.flow.regions import stand_ins
 from jaxstable.flow.regions.sketches import Sketcher
 from jaxstable.flow.session import Construct
+
+_REMADE = (types.CellType, types.MethodType, tuple)  # each call has its own, so only what they hold tells them apart
 
 
 class Scope:
@@ -55,11 +59,23 @@ class Scope:
 
     def keep_plain_values(self) -> None:
         """Before an exception that every path raises. The numbers assigned so far stand, as in eager Python."""
-        for change in self.journal.changes():
+        for change in () if session.current().monitor.has_host else self.journal.changes():
             for step in change.steps if change.is_piecewise else ():
                 value = change.after.get(step, values.MISSING)
                 if values.is_plain_value(value) or values.is_host_number(value):
                     self._kept.append((change.record.target, step, value))
+
+    def outline(self) -> list[object]:
+        """Equal for two scopes from which the same code would go the same way."""
+
+        def of_value(value: object) -> object:
+            if values.is_array(value):
+                return jax.typeof(value)
+            if type(value) is types.FunctionType:
+                return value.__code__
+            return repr(value) if values.is_constant(value) else type(value) in _REMADE or id(value)
+
+        return [of_value(node.value) for node in self.snapshot.nodes] + [len(self.snapshot.nodes)]
 
     def outcome(self, exit: Exit, construct: Construct, path: Path) -> Outcome:
         """Record how a path has ended. Variables that nothing reads again are left out."""

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,31 +18,27 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _SEES_ITS_FRAME = frozenset({"locals", "eval", "exec", "_getframe", "currentframe"})
 _MAX_REMEMBERED = 4096
 _rewritten: dict[tuple[types.CodeType, str], types.CodeType | None] = {}
+_excerpts: dict[int, definitions.Definition] = {}  # by the id of the code
 
 
 def _compile(code: types.CodeType, found: definitions.Definition) -> types.CodeType:
-    """Compile the new definition inside a function and a class like those around the old one."""
-    name, free = f"{RUNTIME}function", [RUNTIME, *code.co_freevars]
-    body: syntax.Statements = [statements.Rewriter(copy.deepcopy(found.node), code.co_filename).function(name)]
-    if found.class_name:
-        body = [syntax.class_definition(found.class_name, body)]
-        if found.class_name not in free:  # or else the method would take it for a variable of the function around it
-            body.insert(0, ast.Global([found.class_name]))
-    outer = syntax.function_definition("_", syntax.parameters(*free), body)
-    module = ast.fix_missing_locations(ast.Module([outer], []))
-    compiled = definitions.compile_quietly(module, code.co_filename, definitions.future_flags(code))
-    new = _renamed(next(each for each in definitions.nested_code(compiled) if each.co_name == name), code)
-    found.file.trusted.update(each for each in definitions.nested_code(new) if RUNTIME not in each.co_freevars)
-    return new
+    function = statements.Rewriter(copy.deepcopy(found.node), code.co_filename).function(f"{RUNTIME}function")
+    return definitions.compile_in_place(function, [RUNTIME, *code.co_freevars], code, found)
 
 
-def _renamed(code: types.CodeType, original: types.CodeType) -> types.CodeType:
-    """Tracebacks should show the user's function, and nested functions should keep their own names."""
-    consts = tuple(_renamed(each, original) if inspect.iscode(each) else each for each in code.co_consts)
-    if code.co_name.startswith(RUNTIME):
-        return code.replace(co_consts=consts, co_name=original.co_name, co_qualname=original.co_qualname)
-    own_name = code.co_qualname.rpartition(RUNTIME)[2].partition(".")[2]
-    return code.replace(co_consts=consts, co_qualname=f"{original.co_qualname}.{own_name}")
+def remember(code: types.CodeType, definition: definitions.Definition) -> None:
+    """For a function that we have put together from the user's statements, and that stands in no file."""
+    _excerpts[id(code)] = definition
+    weakref.finalize(code, _excerpts.pop, id(code))
+
+
+def definition_of(function: types.FunctionType) -> definitions.Definition | None:
+    """None unless another form of the function can be run in its place."""
+    code = function.__code__
+    if any(name.startswith(RUNTIME) for name in code.co_freevars) and id(code) not in _excerpts:
+        return None  # it is such a form
+    found = _excerpts.get(id(code)) or definitions.find(code, function.__globals__)
+    return None if found is None or _sees_its_frame(found.node) else found
 
 
 def _sees_its_frame(node: ast.AST) -> bool:
@@ -53,11 +50,10 @@ def _rewritten_code(function: types.FunctionType) -> types.CodeType | None:
     code = function.__code__
     key = code, code.co_filename
     if key not in _rewritten:
-        is_suitable = not code.co_flags & _SUSPENDS and RUNTIME not in code.co_freevars
-        found = definitions.find(code, function.__globals__) if is_suitable else None
+        found = None if code.co_flags & _SUSPENDS else definition_of(function)
         try:
-            new = _compile(code, found) if found and not _sees_its_frame(found.node) else None
-        except statements.Unsupported:
+            new = _compile(code, found) if found else None
+        except (statements.Unsupported, RecursionError):  # as from hundreds of `elif`s
             new = None
         if len(_rewritten) > _MAX_REMEMBERED:
             _rewritten.clear()

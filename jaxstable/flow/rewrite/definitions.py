@@ -8,11 +8,13 @@ import functools
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
 from jaxstable.capture import rules
+from jaxstable.flow.rewrite import syntax
+from jaxstable.flow.session import RUNTIME
 
 
 class Definition(NamedTuple):
@@ -36,6 +38,30 @@ def future_flags(code: CodeType) -> int:
 def compile_quietly(tree: ast.Module, filename: str, flags: int) -> CodeType:
     with warnings.catch_warnings(action="ignore"):  # the user has seen them once already
         return compile(tree, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+
+def compile_in_place(function: ast.FunctionDef, free: Sequence[str], code: CodeType, found: Definition) -> CodeType:
+    """Compile a new form of `code`, inside a function with these variables and a class like that around the old."""
+    body: syntax.Statements = [function]
+    if found.class_name:
+        body = [syntax.class_definition(found.class_name, body)]
+        if found.class_name not in free:  # or else the method would take it for a variable of the function around it
+            body.insert(0, ast.Global([found.class_name]))
+    outer = syntax.function_definition("_", syntax.parameters(*free), body)
+    module = ast.fix_missing_locations(ast.Module([outer], []))
+    compiled = compile_quietly(module, code.co_filename, future_flags(code))
+    new = _renamed(next(each for each in nested_code(compiled) if each.co_name == function.name), code)
+    found.file.trusted.update(each for each in nested_code(new) if each is not new and RUNTIME not in each.co_freevars)
+    return new
+
+
+def _renamed(code: CodeType, original: CodeType) -> CodeType:
+    """Tracebacks should show the user's function, and nested functions should keep their own names."""
+    consts = tuple(_renamed(each, original) if inspect.iscode(each) else each for each in code.co_consts)
+    if code.co_name.startswith(RUNTIME):
+        return code.replace(co_consts=consts, co_name=original.co_name, co_qualname=original.co_qualname)
+    own_name = code.co_qualname.rpartition(RUNTIME)[2].partition(".")[2]
+    return code.replace(co_consts=consts, co_qualname=f"{original.co_qualname}.{own_name}")
 
 
 class SourceFile:

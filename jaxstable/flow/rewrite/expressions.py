@@ -13,7 +13,7 @@ _COMPARISONS = {
 }  # fmt: skip
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 _FOLDS = ("sum", "any", "all")
-_PRINTERS = ("print", "debug", "info", "warning", "warn", "error", "named_scope")
+_PRINTERS = ("print", "debug", "info", "warning", "warn", "error")
 
 
 def _is_none(node: ast.expr) -> bool:
@@ -43,6 +43,7 @@ class Expressions(ast.NodeTransformer):
     def __init__(self, filename: str, first_parameter: str | None) -> None:
         self._filename, self._first_parameter = filename, first_parameter
         self._in_message = False  # text for people, in which a traced value may show as a placeholder
+        self._in_output = False  # the same, and it is written out
         self._in_exception = False
 
     def construct(self, node: ast.stmt | ast.expr, dead: tuple = ()) -> ast.expr:
@@ -154,6 +155,8 @@ class Expressions(ast.NodeTransformer):
             node.value = call("shown", delayed(node.value))
         elif not self._in_message:
             node.value = call("concrete", node.value)
+        elif self._in_output:
+            node.value = call("written", node.value)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -165,13 +168,14 @@ class Expressions(ast.NodeTransformer):
             return fold
         if isinstance(func, ast.Subscript) and not isinstance(func.slice, ast.Constant | ast.Slice | ast.Tuple):
             node.func = call("callee_item", at, self.visit(func.value), self._index(func.slice))
-        was_in_message = self._in_message
-        self._in_message |= last_name(func) in _PRINTERS
+        before = self._in_message, self._in_output
+        self._in_output |= last_name(func) in _PRINTERS
+        self._in_message |= self._in_output or last_name(func) == "named_scope"
         if node.func is func:
             node.func = call("callee", at, self.visit(func), self._allows_placeholders)
         node.args = [self.visit(arg) for arg in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
-        self._in_message = was_in_message
+        self._in_message, self._in_output = before
         return node
 
     def _fold(self, node: ast.Call) -> ast.expr | None:

@@ -38,7 +38,7 @@ def assigned(nodes: Iterable[ast.AST]) -> Names:
     return frozenset(filter(None, names))
 
 
-def _read(*nodes: ast.AST | None) -> Names:
+def read(*nodes: ast.AST | None) -> Names:
     names: set[str] = set()
     for node in (each for root in nodes if root for each in ast.walk(root)):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
@@ -73,8 +73,8 @@ class Liveness:
         self.in_loop: dict[ast.stmt, Live] = {}  # after an iteration of each loop
         # These may read a variable at any later time.
         lazy = (*SCOPES, ast.GeneratorExp, ast.Nonlocal, ast.Global)
-        always = _read(*(node for node in walk_scope(body) if isinstance(node, lazy)))
-        self._block(body, Live(always, always, always, always))
+        always = read(*(node for node in walk_scope(body) if isinstance(node, lazy)))
+        self.at_start = self._block(body, Live(always, always, always, always))
 
     def _block(self, statements: Sequence[ast.stmt], live: Live) -> Names:
         """The variables that may be read from the start of these statements on."""
@@ -86,36 +86,36 @@ class Liveness:
 
     def _statement(self, node: ast.stmt, live: Live) -> Names:
         if isinstance(node, ast.If):
-            return _read(node.test) | self._block(node.body, live) | self._block(node.orelse, live)
+            return read(node.test) | self._block(node.body, live) | self._block(node.orelse, live)
         if isinstance(node, ast.While | ast.For):
             return self._loop(node, live)
         if isinstance(node, ast.Match):
-            arms = [_read(case.pattern, case.guard) | self._block(case.body, live) for case in node.cases]
-            return _read(node.subject).union(live.next, *arms)
+            arms = [read(case.pattern, case.guard) | self._block(case.body, live) for case in node.cases]
+            return read(node.subject).union(live.next, *arms)
         if isinstance(node, ast.Try | ast.TryStar | ast.With):
             # An exception can leave at any point, and the code after the block may then run.
             handlers = getattr(node, "handlers", [])
-            cleanup = _read(*handlers, *getattr(node, "finalbody", []))
+            cleanup = read(*handlers, *getattr(node, "finalbody", []))
             inside = live._replace(always=cleanup.union(*live))
             blocks = [getattr(node, name, []) for name in ("body", "orelse", "finalbody")]
             for block in (*blocks, *(handler.body for handler in handlers)):
-                self._block(block, inside._replace(next=inside.always | _read(*getattr(node, "orelse", []))))
-            return inside.always | _read(node)
+                self._block(block, inside._replace(next=inside.always | read(*getattr(node, "orelse", []))))
+            return inside.always | read(node)
         if isinstance(node, ast.Break | ast.Continue):
             return live.breaking if isinstance(node, ast.Break) else live.continuing
         if isinstance(node, ast.Return | ast.Raise):
-            return _read(node)
+            return read(node)
         targets = node.targets if isinstance(node, ast.Assign) else []
         if isinstance(node, ast.AnnAssign) and node.value:
             targets = [node.target]
-        return live.next.difference(*map(_bound, targets)) | _read(node)
+        return live.next.difference(*map(_bound, targets)) | read(node)
 
     def _loop(self, node: ast.While | ast.For, live: Live) -> Names:
-        head = self._block(node.orelse, live) | _read(node.test if isinstance(node, ast.While) else node.target)
+        head = self._block(node.orelse, live) | read(node.test if isinstance(node, ast.While) else node.target)
         bound = _bound(node.target) if isinstance(node, ast.For) else frozenset()
         while True:  # until a further iteration reads nothing new
             inside = self.in_loop[node] = Live(head, live.next, head, live.always)
             wider = head | (self._block(node.body, inside) - bound)
             if wider == head:
-                return head | _read(getattr(node, "iter", None))
+                return head | read(getattr(node, "iter", None))
             head = wider

@@ -31,6 +31,10 @@ def can_exit(node: ast.stmt) -> bool:
     return next(_exits([node]), None) is not None
 
 
+def exit_count(node: ast.stmt) -> int:
+    return len(list(_exits([node])))
+
+
 def has_enclosed_exit(block: Statements) -> bool:
     return any(_exits(block))
 

@@ -13,7 +13,6 @@ import ast
 import copy
 import enum
 import itertools
-from collections.abc import Collection
 
 from jaxstable.flow.rewrite import liveness, normalize
 from jaxstable.flow.rewrite.expressions import Expressions, is_negation
@@ -21,7 +20,10 @@ from jaxstable.flow.rewrite.liveness import Live, Liveness
 from jaxstable.flow.rewrite.normalize import Enclosing, Normalizer, can_exit
 from jaxstable.flow.rewrite.syntax import (
     Statements,
+    as_locals,
+    bare,
     call,
+    declarations,
     delayed,
     function_definition,
     last_name,
@@ -71,25 +73,10 @@ class Rewriter:
         self._serial = itertools.count()
 
     def function(self, name: str) -> ast.FunctionDef:
-        """It has no defaults or annotations, which must not be evaluated again."""
-        arguments = self._node.args
-        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-        for parameter in ast.iter_child_nodes(arguments):
-            if isinstance(parameter, ast.arg):
-                parameter.annotation = None
-        body = self._declarations(self._nonlocals)
-        # An annotation makes a name local without giving it a value, so that arms can call it nonlocal.
-        body += [ast.AnnAssign(store(each), ast.Constant(0), None, 1) for each in sorted(self._locals)]
+        arguments = bare(self._node.args)
+        body = [*declarations(self._globals, self._nonlocals), *as_locals(self._locals)]
         body += self._block(self._body, _Level.FUNCTION, is_tail=True)
         return ast.fix_missing_locations(ast.copy_location(function_definition(name, arguments, body), self._node))
-
-    def _declarations(self, nonlocals: Collection[str]) -> Statements:
-        declarations: Statements = []
-        if self._globals:
-            declarations.append(ast.Global(sorted(self._globals)))
-        if nonlocals:
-            declarations.append(ast.Nonlocal(sorted(nonlocals)))
-        return declarations
 
     def _construct(self, node: ast.stmt, live: Live, **more: liveness.Names) -> ast.expr:
         ways = {"next": live.next, "break": live.breaking, "continue": live.continuing, "return": live.always, **more}
@@ -101,7 +88,7 @@ class Rewriter:
         if not statements:
             return runtime("nothing")
         name = f"{RUNTIME}{next(self._serial)}"
-        body = self._declarations(liveness.assigned(statements) - self._globals)
+        body = declarations(self._globals, liveness.assigned(statements) - self._globals)
         body += [*self._block(statements, level, is_tail=True), ast.Return(runtime("NEXT"))]
         into.append(ast.copy_location(function_definition(name, parameters(*names), body), statements[0]))
         return load(name)

@@ -1,13 +1,13 @@
 """Builds the pieces of syntax that rewritten code is made of."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 from jaxstable.flow.session import RUNTIME
 
 Statements: TypeAlias = list[ast.stmt]
-Embeddable: TypeAlias = str | bool | tuple | None
+Embeddable: TypeAlias = str | int | tuple | None
 
 
 def runtime(name: str) -> ast.expr:
@@ -20,6 +20,29 @@ def load(name: str) -> ast.Name:
 
 def store(name: str) -> ast.Name:
     return ast.Name(name, ast.Store())
+
+
+def assign(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([store(name)], value)
+
+
+def declarations(global_names: Collection[str], nonlocals: Collection[str]) -> Statements:
+    statements: Statements = [ast.Global(sorted(global_names))] if global_names else []
+    return [*statements, ast.Nonlocal(sorted(nonlocals))] if nonlocals else statements
+
+
+def as_locals(names: Collection[str]) -> Statements:
+    """An annotation makes a name local without giving it a value, so that nested functions can close over it."""
+    return [ast.AnnAssign(store(name), ast.Constant(0), None, 1) for name in sorted(names)]
+
+
+def bare(arguments: ast.arguments) -> ast.arguments:
+    """Drops the defaults and annotations, which must not be evaluated again."""
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    for parameter in ast.iter_child_nodes(arguments):
+        if isinstance(parameter, ast.arg):
+            parameter.annotation = None
+    return arguments
 
 
 def constant(value: Embeddable) -> ast.expr:

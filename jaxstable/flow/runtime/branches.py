@@ -40,7 +40,7 @@ def assign(variable: FunctionType, value: object) -> object:
 def branch(at: At, condition: Condition, if_true: Block, if_false: Block) -> Ending:
     if isinstance(condition, bool):
         return if_true() if condition else if_false()
-    return branching.branch(Construct(*at), condition, [if_false, if_true])
+    return branching.users_branch(Construct(*at), condition, [if_false, if_true])
 
 
 def _returning(thunk: Thunk) -> Exit:
@@ -51,7 +51,7 @@ def switch(at: At, index: jax.Array, thunks: Sequence[Thunk]) -> Any:
     """The value of `thunks[index]`."""
     where, column, _ = at  # inside an expression, any variable may still be read
     arms = [functools.partial(_returning, thunk) for thunk in thunks]
-    return resolve(branching.branch(Construct(where, column), index, arms, Scope(thunks))).value
+    return resolve(branching.users_branch(Construct(where, column), index, arms, Scope(thunks))).value
 
 
 def choose(at: At, condition: Condition, if_true: Thunk, if_false: Thunk) -> Any:

@@ -1,6 +1,7 @@
 """Calls from rewritten code: the user's functions are rewritten in turn, and some builtins get traced forms."""
 
 import functools
+import math
 import operator
 import sys
 import types
@@ -21,6 +22,7 @@ from jaxstable.flow.runtime.branches import choose, switch
 from jaxstable.flow.runtime.operators import position_in
 from jaxstable.flow.runtime.scalars import concrete, converted_number, power, python_bool, truth
 from jaxstable.flow.session import At, Construct
+from jaxstable.tracing import numbers, swallowed
 
 _INSPECTORS = frozenset(map(id, (isinstance, type, str, repr, format, hash)))
 _DERIVATIVES = jax.grad, jax.value_and_grad, jax.jvp, jax.vjp
@@ -31,7 +33,7 @@ _TREE_MAPS = (
     jax.tree_util.tree_map,
     jax.tree_util.tree_map_with_path,
 )
-_TAKE_A_FUNCTION = frozenset(map(id, (*_DERIVATIVES, *_TREE_MAPS, map, filter, functools.reduce)))
+TAKE_A_FUNCTION = frozenset(map(id, (*_DERIVATIVES, *_TREE_MAPS, map, filter, functools.reduce)))
 
 
 def rewritten(function: Callable) -> Callable:
@@ -44,6 +46,8 @@ def callee(at: At, function: Callable, is_message: bool = False) -> Callable:
         return function
     if (traced_form := _traced_form(at, function, is_message)) is not None:
         return traced_form
+    if (replacement := session.current().monitor.replacement(function)) is not None:
+        return replacement
     where, column, _ = at
     is_jaxs = str(getattr(function, "__module__", "")).startswith("jax.")
     if where in session.current().precautions.isolated_calls and not is_jaxs:
@@ -56,6 +60,8 @@ def _traced_form(at: At, function: Callable, is_message: bool) -> Callable | Non
         return functools.partial(_extremum, at, function)
     if function is any or function is all:
         return functools.partial(_quantifier, function)
+    if type(function) is types.BuiltinFunctionType and function.__self__ is math:
+        return lambda *args, **kwargs: function(*args, **kwargs) if kwargs else numbers.apply(function, *args)
     if function is pow:
         return lambda *args, **kwargs: power(*args) if len(args) == 2 and not kwargs else pow(*args, **kwargs)
     if function is bool:
@@ -66,7 +72,7 @@ def _traced_form(at: At, function: Callable, is_message: bool) -> Callable | Non
         return lambda: python_bool(truth(function.__self__))
     if id(function) in _INSPECTORS and not is_message and session.current().python_numbers:
         return functools.partial(_inspecting, function)
-    if id(function) in _TAKE_A_FUNCTION:
+    if id(function) in TAKE_A_FUNCTION:
         return functools.partial(_with_rewritten_argument, at, function)
     if type(function) is types.BuiltinMethodType and function.__name__ == "format" and type(function.__self__) is str:
         return functools.partial(format_with, function, is_message)
@@ -75,6 +81,8 @@ def _traced_form(at: At, function: Callable, is_message: bool) -> Callable | Non
 
 def _extremum(at: At, function: Callable, *args: Any, **options: Any) -> object:
     """`min` or `max`."""
+    if len(args) > 1 and not options and all(map(numbers.is_number, args)):
+        return numbers.apply(function, *args)  # and so neither order needs an entry of its own
     if len(args) == 1:
         args = (list(args[0]),)  # it may be an iterator, and is read twice
     items, key = args[0] if len(args) == 1 else args, options.get("key")
@@ -147,5 +155,6 @@ def format_with(method: types.BuiltinMethodType, is_message: bool, *args: object
     if not is_message:
         concrete((*args, *kwargs.values()) if len(args) != 1 else args[0])
     elif any(map(values.is_tracer, jax.tree.leaves((args, kwargs)))):
+        swallowed.note_unanswered()
         return f"{method.__self__} with {failures.TRACED}"
     return method(*args, **kwargs)

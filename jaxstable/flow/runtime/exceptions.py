@@ -1,4 +1,4 @@
-"""`raise`, `except` and `with`."""
+"""`raise`, `except` and `with`, and the values in messages."""
 
 import contextlib
 import sys
@@ -29,6 +29,13 @@ def shown(value: Thunk, is_text: bool = True) -> object:
     except jax.errors.JAXTypeError:
         return _Placeholder()
     return _Placeholder() if is_text and values.is_tracer(result) else result
+
+
+def written(value: object) -> object:
+    """A value in a line of output."""
+    if session.is_active() and (values.is_tracer(value) or values.is_host_number(value)):
+        session.current().monitor.note_shown()
+    return value
 
 
 def exception(cls: object, make: Thunk) -> object:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstable.capture import values
-from jaxstable.flow.runtime.scalars import as_python_int, truth
+from jaxstable.flow.runtime.scalars import as_python_int, look_up, truth
 
 Integer: TypeAlias = int | jax.Array
 
@@ -49,7 +49,7 @@ def indexed(items: Any) -> Indexed | None:
         return _range(items.start, items.stop, items.step)
     is_array = (values.is_array(items) and type(items) is not jax.Ref) or values.is_numeric_numpy(items)
     if is_array and items.ndim:
-        return Indexed(len(items), lambda n: jnp.asarray(items)[n] if values.is_tracer(n) else items[n])
+        return Indexed(len(items), lambda n: look_up(items, n) if values.is_tracer(n) else items[n])
     return None
 
 

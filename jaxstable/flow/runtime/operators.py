@@ -14,7 +14,7 @@ from jaxstable.flow import session
 from jaxstable.flow.regions import stand_ins
 from jaxstable.flow.regions.loop import Condition
 from jaxstable.flow.runtime.branches import Thunk, and_, require, switch
-from jaxstable.flow.runtime.scalars import as_python_int, concrete, is_python_bool, not_, python_bool, truth
+from jaxstable.flow.runtime.scalars import as_python_int, concrete, is_python_bool, look_up, not_, python_bool, truth
 from jaxstable.flow.session import At
 
 
@@ -89,12 +89,12 @@ def _is_table_lookup(container: object, key: object) -> bool:
 def item(at: At, container: Any, key: Any) -> object:
     if _is_table_lookup(container, key):
         positions = [item(at, np.arange(size), part) for size, part in zip(container.shape, key)]
-        return jnp.asarray(container)[tuple(positions)]
+        return look_up(container, tuple(positions))
     position = position_in(at, container, key)
     if position is None:
         return container[key]
     if type(container) is np.ndarray:
-        return jnp.asarray(container)[position]
+        return look_up(container, position)
     return switch(at, position, [_constant(each) for each in container])
 
 

@@ -14,6 +14,7 @@ from jaxstable.flow import failures, session
 from jaxstable.flow.regions import decisions, stand_ins
 from jaxstable.flow.regions.loop import Condition
 from jaxstable.flow.session import Construct, NeedsValue
+from jaxstable.tracing import numbers
 
 _WHOLE_LINE = -1  # in place of a column, which the rewriter has not passed on
 
@@ -56,6 +57,12 @@ def is_python_bool(value: object) -> bool:
 
 def as_python_int(value: jax.Array) -> jax.Array:
     return traces.set_weak_type(jnp.reshape(value, ()), jnp.result_type(int), True)
+
+
+def look_up(table: Any, position: object) -> jax.Array:
+    """An item of an array, at a traced position. Of a NumPy array, eager Python would get a NumPy value."""
+    session.current().has_narrowed |= values.is_numeric_numpy(table)
+    return jnp.asarray(table)[position]
 
 
 def as_number(value: object) -> object:
@@ -101,8 +108,10 @@ def check_update(value: object) -> None:
 
 def converted_number(cls: type, *args: object, **kwargs: object) -> object:
     """`int` or `float`, with no need for the value where only the type of a number changes."""
-    if len(args) != 1 or kwargs or not values.is_tracer(value := args[0]) or value.shape:
+    if len(args) != 1 or kwargs:
         return cls(*args, **kwargs)
+    if not values.is_tracer(value := args[0]) or value.shape:
+        return numbers.apply(cls, value)
     if value.dtype == bool:
         flag = python_bool(value)
         return cls(flag) if isinstance(flag, bool) else _as_weak(flag, cls)

@@ -1,0 +1,147 @@
+"""What Python holds, between two pieces on a mesh, in place of an array that each device has its own of."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxstable.capture import forms, layouts
+from jaxstable.capture.sources import SLOT, Step
+
+if TYPE_CHECKING:
+    from jaxstable.flow.host.mesh import MeshHost
+
+ARRAY = Step(SLOT, "array")
+_READERS = ("item", "tolist", "tobytes")
+
+
+class Layout(NamedTuple):
+    """How the blocks of all devices lie in one array."""
+
+    spec: PartitionSpec
+    is_stacked: bool = False  # they are scalars, and were given an axis
+
+
+class Block:
+    """The array stays on its devices. A piece gets its own block in place of this, and so does any other operation."""
+
+    __slots__ = ("array", "host", "layout")
+    __array_priority__ = 1000  # so that NumPy leaves its operators to ours
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, host: "MeshHost", array: jax.Array, layout: Layout) -> None:
+        self.host = host
+        self.array = array
+        self.layout = layout
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dtype", "weak_type"):
+            return getattr(self.array, name)
+        if name in ("shape", "ndim", "size"):
+            return getattr(self.host.local_type(self), name)
+        if name in _READERS:
+            return getattr(self.host.read(self), name)
+        if name == "block_until_ready":
+            return lambda: Block(self.host, self.array.block_until_ready(), self.layout)
+        if name == "at":
+            return _At(self, None)
+        if name.startswith("_") or not hasattr(self.array, name):
+            raise AttributeError(f"A per-device array has no attribute {name!r}.")
+        if callable(getattr(type(self.array), name, None)):
+            return functools.partial(_call_method, self, name)
+        return self.host.apply(getattr, self, name)
+
+    def __len__(self) -> int:
+        return len(self.host.local_type(self))
+
+    def __iter__(self) -> Iterator["Block"]:
+        return iter(self.host.apply(tuple, self))
+
+    def __repr__(self) -> str:
+        return f"<per-device {self.dtype}{list(self.shape)}>"
+
+
+def _call_method(array: Any, name: str, /, *args: object, **kwargs: object) -> object:
+    if type(array) is Block:
+        return array.host.apply(_call_method, array, name, *args, **kwargs)
+    return getattr(array, name)(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class _At:
+    """`block.at`, and `block.at[index]`."""
+
+    array: Any
+    index: object
+
+    def __getitem__(self, index: object) -> "_At":
+        return _At(self.array, index)
+
+    def __getattr__(self, name: str) -> Callable:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(_update, self.array, self.index, name)
+
+
+def _update(array: Any, index: object, name: str, /, *args: object, **kwargs: object) -> object:
+    if type(array) is Block:
+        return array.host.apply(_update, array, index, name, *args, **kwargs)
+    return getattr(array.at[index], name)(*args, **kwargs)
+
+
+def _operator(function: Callable, is_reflected: bool = False) -> Callable:
+    if is_reflected:
+        return lambda self, other: self.host.apply(function, other, self)
+    return lambda self, *others: self.host.apply(function, self, *others)
+
+
+def _reader(name: str) -> Callable:
+    return lambda self, *args, **kwargs: getattr(self.host.read(self), name)(*args, **kwargs)
+
+
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
+    setattr(Block, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+    setattr(Block, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), is_reflected=True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "getitem"):
+    setattr(Block, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+for _name in ("bool", "int", "float", "complex", "index", "array", "format", "str"):
+    setattr(Block, f"__{_name}__", _reader(f"__{_name}__"))
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockForm(forms.FixedForm):
+    """Made from one output of a piece."""
+
+    host: "MeshHost"
+    layout: Layout
+
+    def maker(self, steps: forms.Steps) -> Callable[..., object]:
+        host, layout = self.host, self.layout
+        return lambda array: Block(host, array, layout)
+
+
+def local(block: Block, array: jax.Array) -> jax.Array:
+    """The block of one device, from what `shard_map` gives it."""
+    return array[0] if block.layout.is_stacked else array
+
+
+# To a trace, the copy of a block is its tracer.
+layouts.COMPOSITES[Block] = layouts.Composite((ARRAY,), local, operator.attrgetter("layout"))

@@ -1,0 +1,87 @@
+"""Makes a function of a run of steps. It closes over the variables that they read, and returns those that they assign.
+
+Being a closure, it is cached like any other: lists and objects are the caller's own, and numbers stay Python's.
+"""
+
+import ast
+import copy
+import types
+from typing import NamedTuple
+
+from jaxstable.flow.host.form import HostForm, Start
+from jaxstable.flow.host.steps import RESULT, TEMPORARY, Step
+from jaxstable.flow.rewrite import convert, definitions, liveness, syntax
+from jaxstable.flow.rewrite.liveness import Liveness
+from jaxstable.flow.rewrite.syntax import Statements, assign, load
+from jaxstable.flow.session import RUNTIME
+
+BEFORE = f"{RUNTIME}before_"  # and the name of a variable that the steps both read and assign
+
+
+class Excerpt(NamedTuple):
+    """The function returns a tuple, with one item for each of `outputs`."""
+
+    code: types.CodeType
+    inputs: list[str]  # the variable behind each of its cells
+    outputs: list[str]
+
+
+def make(form: HostForm, start: Start, stop: int) -> Excerpt:
+    """A `stop` beyond the last step is for a run that ends the function, and whose output is what that returns."""
+    sequence, unit = start.sequence, start.sequence.unit
+    steps = sequence.steps[start.position : stop]
+    body, pending = _nested_again(steps)
+    assigned = liveness.assigned([*body, *pending.values()]) - unit.globals
+    if stop > len(sequence.steps):
+        outputs, body = [RESULT], _returning_tuples([*body, ast.Return(None)])
+    else:
+        variables = sorted((assigned - unit.shared) & (unit.live_after(steps[-1]) | _open_temporaries(steps)))
+        variables = [name for name in variables if name not in pending]
+        outputs = [*pending, *variables]
+        results = syntax.tuple_of([*pending.values(), *map(load, variables)])
+        body.append(ast.copy_location(ast.Return(results), steps[-1].in_piece))
+    rebound = sorted((assigned - unit.shared) & Liveness(body).at_start)
+    declarations = syntax.declarations(unit.globals, assigned & unit.shared)
+    body = [*declarations, *(assign(name, load(BEFORE + name)) for name in rebound), *body]
+    function = syntax.function_definition(f"{RUNTIME}piece", syntax.parameters(), body)
+    ast.fix_missing_locations(ast.copy_location(function, steps[0].in_piece))
+
+    around = sorted({*unit.variables, *unit.temporaries, *(BEFORE + name for name in rebound)})
+    code = definitions.compile_in_place(function, around, form.original, form.definition)
+    convert.remember(code, form.definition._replace(node=function))
+    return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs)
+
+
+def _open_temporaries(steps: list[Step]) -> liveness.Names:
+    """Those that the steps assign for a statement which goes on after them."""
+    ended = [position for position, step in enumerate(steps, 1) if step.ends_statement]
+    unfinished = [step.in_piece for step in steps[max(ended, default=0) :] if step.temporary is None]
+    return frozenset(name for name in liveness.assigned(unfinished) if name.startswith(TEMPORARY))
+
+
+def _nested_again(steps: list[Step]) -> tuple[Statements, dict[str, ast.expr]]:
+    """Put each expression back where its temporary is read, as the walk follows a name such as `jnp.sum` only there.
+
+    Also returns the expressions that only a later step reads, in their order.
+    """
+    body: Statements = []
+    pending: dict[str, ast.expr] = {}
+
+    class Substitute(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.expr:
+            return pending.pop(node.id, node) if isinstance(node.ctx, ast.Load) else node
+
+    for step in steps:
+        statement = Substitute().visit(copy.deepcopy(step.in_piece))
+        if step.temporary is None:
+            body.append(statement)
+        else:
+            pending[step.temporary] = statement.value
+    return body, pending
+
+
+def _returning_tuples(body: Statements) -> Statements:
+    for node in liveness.walk_scope(body):
+        if isinstance(node, ast.Return):
+            node.value = syntax.tuple_of([node.value or syntax.constant(None)])
+    return body

@@ -1,0 +1,211 @@
+"""Host steps inside `stable_shard_map`. Each piece is a `shard_map` executable, and Python holds `Block`s between them.
+
+An array that all devices share is a plain replicated array, which the host may read.
+"""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxstable import errors, origins
+from jaxstable.cache.functions import FunctionCache
+from jaxstable.capture import layouts, objects, rules, values
+from jaxstable.capture.calls import Keywords
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.templates import Leaf, New, Part
+from jaxstable.compat import originals, traces
+from jaxstable.compat.classes import INFER_SPECS, ArrayImpl
+from jaxstable.errors import ControlFlowError
+from jaxstable.flow import mapping, world
+from jaxstable.flow.host.blocks import ARRAY, Block, BlockForm, Layout
+from jaxstable.flow.host.pieces import PieceRunner, PieceTransform, WouldRaise
+from jaxstable.flow.host.running import Host
+from jaxstable.flow.mapping import WHOLE
+from jaxstable.flow.runtime.calls import TAKE_A_FUNCTION
+from jaxstable.flow.transform import Flow
+from jaxstable.programs import jaxprs
+from jaxstable.programs.running import same_on_every_process
+from jaxstable.tracing import shardings
+from jaxstable.tracing.transform import Shardings
+
+_ONLY_REARRANGE = ("jax.tree", "jax._src.tree", "jax._src.tree_util", "jax._src.api_util")
+
+
+@functools.lru_cache(256)
+def _axes_of(spec: PartitionSpec) -> frozenset:
+    return frozenset(jax.tree.leaves(tuple(spec)))
+
+
+class _MeshPieces(PieceTransform):
+    """Takes each block by its own spec, and gives one for each output that varies."""
+
+    name = "stable_shard_map"
+    shardings_word = "specs"
+    is_mapped = True
+
+    def __init__(self, host: "MeshHost") -> None:
+        super().__init__(host.wrapper.flow_options)
+        self.map_options = host.wrapper.map_options
+        self._host = host
+        self._final_specs = [spec for spec in jax.tree.leaves(host.wrapper.out_shardings) if spec is not INFER_SPECS]
+
+    def captured_shardings(self, snapshot: Snapshot) -> dict[Node, Shardings]:
+        held = (node for node in snapshot.of_kind(Kind.OBJECT) if type(node.value) is Block)
+        return {node.children[ARRAY]: node.value.layout.spec for node in held if ARRAY in node.children}
+
+    def holder_of(self, tracer: jax.Array, output: Callable[[object, Shardings], Leaf]) -> Part | None:
+        axes = jaxprs.varying_axes(tracer) if self.map_options["check_vma"] else self._host.axes()
+        if not axes:
+            return None
+        # Laid out as the function's result will be, it needs no further executable if it is that result.
+        fitting = (spec for spec in self._final_specs if _axes_of(spec) == axes and len(spec) <= tracer.ndim)
+        layout = Layout(next(fitting, PartitionSpec(jaxprs.ordered(axes))), is_stacked=not tracer.ndim)
+        array = output(tracer[None] if layout.is_stacked else tracer, layout.spec)
+        return New(BlockForm(self._host, layout), {ARRAY: array})
+
+    def enclose(
+        self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int
+    ) -> list[jax.Array]:
+        axes = jaxprs.ordered(self._host.axes())
+        subsets = (subset for count in range(len(axes)) for subset in itertools.combinations(axes, count + 1))
+        return mapping.enclose(self, body, inputs, shardings, [*self._final_specs, *map(PartitionSpec, subsets)])
+
+
+class MeshHost(Host):
+    """Whatever no piece has taken, and needs the devices, is a piece of one call."""
+
+    def __init__(self, function: FunctionCache, wrapper: Flow) -> None:
+        super().__init__(function, wrapper)
+        self.transform = _MeshPieces(self)
+        self._single_calls: dict[str, PieceRunner] = {}  # by the name of the function
+        self._relayouts: dict[Hashable, Callable] = {}
+
+    def mesh(self) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
+        return self.wrapper.map_options["mesh"] or jax.sharding.get_abstract_mesh()
+
+    def axes(self) -> frozenset:
+        return self.wrapper.map_options["axis_names"] or frozenset(self.mesh().axis_names)
+
+    # Entering and leaving
+
+    def run(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        wrapper, body = self.wrapper, self.callee(fun)
+        if kwargs:
+            raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
+        if body is fun and type(fun) is FunctionType:  # with no source, only JAX's own eager form can run it
+            return originals.shard_map(
+                fun, in_specs=wrapper.in_shardings, out_specs=wrapper.out_shardings, **wrapper.map_options
+            )(*args)
+        local = list(args)
+        for position, prefix in shardings.of_arguments(wrapper, args).items():
+            local[position] = shardings.map_leaves(self._entered, prefix, args[position], "in_specs")
+        result = body(*local)
+        if type(result) is Block and result.layout == (wrapper.out_shardings, False):
+            return result.array
+        return shardings.map_leaves(self._left, wrapper.out_shardings, result, "out_specs")
+
+    def _entered(self, leaf: Any, spec: Shardings) -> object:
+        if type(leaf) is not ArrayImpl and not values.is_array(leaf):
+            if rules.is_stateful(leaf) and any(map(_axes_of, jax.tree.leaves(spec))):
+                raise ControlFlowError(
+                    f"{origins.user_site()}: a function that takes host steps cannot split a {type(leaf).__name__} "
+                    "across devices. Give it the spec P(), or pass its arrays."
+                )
+            if spec is None or not values.is_numeric_numpy(leaf):
+                return leaf
+            leaf = jnp.asarray(leaf)
+        spec = jax.typeof(leaf).sharding.spec if spec is INFER_SPECS else spec
+        return Block(self, leaf, Layout(spec)) if spec is not None and _axes_of(spec) else leaf
+
+    def _left(self, leaf: Any, spec: Shardings) -> object:
+        if type(leaf) is Block:
+            if leaf.layout == (spec, False):
+                return leaf.array
+            return self._relayout(leaf.array, leaf.layout, spec, lambda block: block)
+        if not values.is_jax_value(leaf):
+            return leaf
+        is_replicated = type(leaf) is ArrayImpl and leaf.is_fully_replicated and leaf.committed
+        if is_replicated and not _axes_of(spec) and len(leaf.sharding.device_set) == self.mesh().size:
+            return leaf
+        return self._relayout(leaf, Layout(WHOLE), spec, lambda block: block)
+
+    def _relayout(self, array: jax.Array, layout: Layout, spec: PartitionSpec, change: Callable) -> jax.Array:
+        key = layout, spec, change.__code__
+        if key not in self._relayouts:
+            mapped = originals.shard_map(
+                lambda block: change(block[0] if layout.is_stacked else block),
+                in_specs=layout.spec,
+                out_specs=spec,
+                **self.wrapper.map_options,
+            )
+            self._relayouts[key] = originals.jit(mapped)
+        with same_on_every_process():
+            return self._relayouts[key](array)
+
+    # For blocks
+
+    def local_type(self, block: Block) -> jax.ShapeDtypeStruct:
+        shape, sizes = list(block.array.shape), self.mesh().shape
+        for dimension, axes in enumerate(block.layout.spec):
+            shape[dimension] //= math.prod(sizes[axis] for axis in jax.tree.leaves(axes))
+        return jax.ShapeDtypeStruct(shape[1:] if block.layout.is_stacked else shape, block.array.dtype)
+
+    def read(self, block: Block) -> jax.Array:
+        """Without `check_vma`, only the values can show that all devices have the same."""
+        if not self.wrapper.map_options["check_vma"]:
+            axes = jaxprs.ordered(self.axes())
+            copies = self._relayout(block.array, block.layout, WHOLE, lambda own: jax.lax.all_gather(own, axes))
+            if jnp.array_equal(copies, jnp.broadcast_to(copies[0], copies.shape), equal_nan=True):
+                return copies[0]
+        refusal = ControlFlowError(
+            f"{origins.user_site()}: a host step needs the value of this array, and each device has its own. Make "
+            "them agree first, as with lax.pmean or lax.all_gather. A branch that each device decides for itself "
+            "can hold no host step, and jax.debug.print shows each device's value."
+        )
+        errors.make_final(refusal)
+        raise refusal
+
+    def apply(self, function: Callable, /, *args: object, **kwargs: object) -> Any:
+        def single_call() -> tuple:
+            return (function(*args, **kwargs),)
+
+        if not traces.has_concrete_values():
+            raise ControlFlowError(
+                f"{origins.user_site()}: this uses a per-device array that it reaches through a class, or through "
+                "code that takes host steps. Pass the array in as an argument."
+            )
+        name = world.name_of(function)
+        if name not in self._single_calls:
+            self._single_calls[name] = self.new_runner(single_call.__code__, may_decline=False)
+        try:
+            return self._single_calls[name].call(single_call)[0]
+        except WouldRaise as signal:
+            raise signal.error or signal from None
+
+    # For the form's code
+
+    def without_form(self, function: Callable) -> Callable:
+        if (step := layouts.step_to_callee(type(function))) is not None:  # a wrapper of ours, which is a helper here
+            return self.callee(objects.read(function, step))
+        module = str(getattr(function, "__module__", ""))
+        if module in _ONLY_REARRANGE:
+            return super().without_form(function)
+        package = origins.package_of(module)
+        is_on_host = package in sys.stdlib_module_names or package == "numpy" or world.touch_of(function) is not None
+        if is_on_host or id(function) in TAKE_A_FUNCTION:
+            return function
+        return functools.partial(self._call_library, function, package == "jax")
+
+    def _call_library(self, function: Callable, is_jaxs: bool, /, *args: object, **kwargs: object) -> object:
+        """Even without a block among its arguments, a function of JAX may need the mesh, as `axis_index` does."""
+        if is_jaxs or any(type(leaf) is Block for leaf in jax.tree.leaves((args, kwargs))):
+            return self.apply(function, *args, **kwargs)
+        return function(*args, **kwargs)

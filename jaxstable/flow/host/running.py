@@ -1,0 +1,177 @@
+"""Runs one wrapper's function, and the user's functions that it calls, in the host's form."""
+
+import functools
+import operator
+import re
+import types
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstable import origins
+from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.reasons import Reason
+from jaxstable.capture import objects, values
+from jaxstable.capture.calls import Call, Keywords
+from jaxstable.compat.classes import ArrayImpl
+from jaxstable.flow.host import form
+from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
+from jaxstable.flow.host.sites import Site
+from jaxstable.flow.host.steps import HOST
+from jaxstable.flow.runtime.calls import TAKE_A_FUNCTION
+from jaxstable.flow.transform import Flow
+from jaxstable.tracing import shardings
+from jaxstable.tracing.transform import Shardings
+
+_ITEM = ArrayImpl.item  # type: ignore[attr-defined]
+_MAX_FORMS = 4096
+
+
+def _quick(convert: type) -> Callable:
+    """On the CPU, `np.asarray` reads a scalar five times as fast as `float` and its kin do."""
+
+    def converted(*args: Any, **kwargs: object) -> object:
+        if len(args) == 1 and type(args[0]) is ArrayImpl and not args[0].ndim and not kwargs:
+            return convert(np.asarray(args[0]).item())
+        return convert(*args, **kwargs)
+
+    return converted
+
+
+def _quick_item(array: ArrayImpl, *args: object) -> object:
+    return array.item(*args) if args or array.ndim else np.asarray(array).item()  # type: ignore[attr-defined]
+
+
+_QUICK = {cls: _quick(cls) for cls in (float, int, bool)}
+
+
+class _Form(NamedTuple):
+    """How to make the host's form of any function that has one code object."""
+
+    code: CodeType
+    own_cells: tuple
+    arrange: Callable[[tuple], tuple]  # its closure, from those cells and the function's
+    original: CodeType  # held, so that its id is not reused
+
+
+class Host:
+    """All that one wrapper has learned about the code that it runs on the host. The form's code calls its methods."""
+
+    iterate = staticmethod(iter)
+
+    def __init__(self, function: FunctionCache, wrapper: Flow) -> None:
+        self.wrapper = wrapper
+        self.transform = PieceTransform(wrapper.flow_options)
+        self.traces = self.compiles = 0  # of all its pieces
+        self._function = function
+        self._forms: dict[int, _Form | CodeType] = {}  # by the id of the code, which itself stands for no form
+        self._runners: list[PieceRunner] = []
+
+    def run(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        wrapper = self.wrapper
+        if wrapper.in_shardings is None and wrapper.out_shardings is None:
+            return self.callee(fun)(*args, **kwargs)
+        result = self.callee(fun)(*self._placed_arguments(Call(fun, args, kwargs)), **kwargs)
+        return shardings.map_leaves(_placed, wrapper.out_shardings, result, "out_shardings")
+
+    def _placed_arguments(self, call: Call) -> list[object]:
+        args, static = list(call.args), self.wrapper.static.keys_in(call)
+        positions = [position for position in range(len(args)) if position not in static]
+        for n, prefix in shardings.of_arguments(self.wrapper, [args[position] for position in positions]).items():
+            args[positions[n]] = shardings.map_leaves(_placed, prefix, args[positions[n]], "in_shardings")
+        return args
+
+    # For the form's code
+
+    def truth(self, value: Any) -> bool:
+        if type(value) is ArrayImpl and not value.ndim:
+            return bool(np.asarray(value))
+        return bool(value)
+
+    def callee(self, function: Any) -> Any:
+        """What to call in place of `function`. It adds no frame, as a warning or a log record names its caller's."""
+        cls = type(function)
+        if cls is FunctionType:
+            found = self._forms.get(id(function.__code__)) or self._first_sight(function)
+            if type(found) is not _Form:
+                return self.without_form(function)
+            closure = found.arrange(found.own_cells + (function.__closure__ or ()))
+            converted = FunctionType(found.code, function.__globals__, None, function.__defaults__, closure)
+            converted.__kwdefaults__ = function.__kwdefaults__
+            return converted
+        if cls is type:
+            return _QUICK.get(function, function)
+        if cls is types.BuiltinFunctionType:
+            return function
+        if cls is MethodType:
+            if function.__func__ is _ITEM and type(function.__self__) is ArrayImpl:
+                return MethodType(_quick_item, function.__self__)
+            return MethodType(self.callee(function.__func__), function.__self__)
+        if cls is functools.partial:
+            return functools.partial(self.callee(function.func), *function.args, **function.keywords)
+        method = objects.class_attribute(cls, "__call__")
+        is_users = type(method) is FunctionType and not origins.is_library_function(method)
+        return MethodType(self.callee(method), function) if is_users else self.without_form(function)
+
+    def without_form(self, function: Callable) -> Callable:
+        """For a library's function, and one whose source is not to be had."""
+        return functools.partial(self._with_form, function) if id(function) in TAKE_A_FUNCTION else function
+
+    def _with_form(self, transform: Callable, /, *args: object, **kwargs: object) -> object:
+        if args and callable(args[0]):
+            args = self.callee(args[0]), *args[1:]
+        return transform(*args, **kwargs)
+
+    def _first_sight(self, function: FunctionType) -> _Form | CodeType:
+        code = function.__code__
+        is_users = not origins.is_library_function(function)
+        found = form.of(function) if is_users else None
+        if len(self._forms) > _MAX_FORMS:
+            self._forms.clear()
+        if found is None:
+            if is_users and HOST not in code.co_freevars:
+                reason = f"`{code.co_name}` runs eagerly. It has no source in a file, is async, or looks at its frame."
+                self.note(reason, origins.Site(code.co_filename, code.co_firstlineno, code.co_name))
+            return self._forms.setdefault(id(code), code)
+        sites: list[Callable | None] = []
+        for position, start in enumerate(found.starts):
+            sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position, None)).run)
+        names = [HOST, form.SITES, *code.co_freevars]
+        positions = [names.index(name) for name in found.code.co_freevars]
+        # `itemgetter` gives a tuple only for two positions or more.
+        arrange = (
+            operator.itemgetter(*positions) if len(positions) > 1 else lambda cells: tuple(cells[n] for n in positions)
+        )
+        own_cells = types.CellType(self), types.CellType(sites)
+        return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code))
+
+    # For the sites
+
+    def new_runner(self, code: CodeType, may_decline: bool = True) -> PieceRunner:
+        runner = PieceRunner(code, self.transform, self._note_miss, may_decline)
+        self._runners.append(runner)
+        return runner
+
+    def _note_miss(self, reason: Reason) -> None:
+        self.traces += 1
+        self.compiles += reason.compiled
+        self._function.reason = reason._replace(name=f"A piece of {reason.name}", obstacle=None)
+
+    def note(self, reason: str, site: origins.Site) -> None:
+        """A reason that starts with a file and a line is about that one."""
+        own = re.fullmatch(r"(.+?):(\d+): (.*)", reason)
+        if own is None:
+            self._function.host_lines.add(site.filename, site.line, reason)
+        else:
+            self._function.host_lines.add(own[1], int(own[2]), own[3])
+
+    def clear(self) -> None:
+        for runner in self._runners:
+            runner.function.clear()
+
+
+def _placed(leaf: object, sharding: Shardings) -> object:
+    return leaf if sharding is None or not values.is_jax_value(leaf) else jax.device_put(leaf, sharding)

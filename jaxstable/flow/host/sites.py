@@ -1,0 +1,172 @@
+"""A site is a step at which pieces start. It tries the longest first, and plans a shorter one when that is closed."""
+
+import ast
+import itertools
+import operator
+import re
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxstable import origins
+from jaxstable.capture import objects
+from jaxstable.capture.sources import CONTENTS
+from jaxstable.capture.values import MISSING
+from jaxstable.flow.host import excerpts
+from jaxstable.flow.host.form import HostForm, Start
+from jaxstable.flow.host.pieces import Declined, NoArrayWork, PieceRunner, WouldRaise
+from jaxstable.flow.host.planning import Planner
+from jaxstable.flow.host.steps import TEMPORARY, Role, Step
+from jaxstable.flow.rewrite import liveness
+
+if TYPE_CHECKING:
+    from jaxstable.flow.host.running import Host
+
+_planning = threading.RLock()  # nothing is traced or run while it is held
+
+
+class _Piece(NamedTuple):
+    """A run of steps. Cells are picked from the closure of a frame."""
+
+    call: Callable
+    code: CodeType
+    pick_inputs: Callable[[tuple], tuple]
+    outputs: Sequence[int]
+    stop: int
+    runner: PieceRunner
+
+
+class Site:
+    """`run` stands in a list of the host's form. A site that has no piece takes itself out of it."""
+
+    def __init__(self, host: "Host", form: HostForm, start: Start, leave: Callable[[], None]) -> None:
+        self._host = host
+        self._form = form
+        self._start = start
+        self._leave = leave
+        self._pieces: tuple[_Piece, ...] = ()
+        self._is_exhausted = False  # there can be no shorter piece
+
+    def run(self, frame: FunctionType, pieces: Sequence[_Piece] | None = None) -> int:
+        """Run a piece, and return the position after it. With 0, the step is left to the caller."""
+        cells = frame.__closure__
+        assert cells is not None
+        for piece in pieces or self._pieces:
+            call, code, pick_inputs, positions, stop, _ = piece
+            function = FunctionType(code, frame.__globals__, None, None, pick_inputs(cells))
+            try:
+                outputs = call(function)
+            except WouldRaise as signal:
+                outputs = signal
+            if type(outputs) is not tuple:
+                if outputs is Declined.FOR_GOOD:
+                    continue
+                outputs = self._run_as_it_is(piece, function, outputs)
+                if outputs is None:
+                    return 0
+            for position, value in zip(positions, outputs):
+                cells[position].cell_contents = value
+            return stop
+        if self._is_exhausted:
+            return 0
+        shorter = self._plan(frame)
+        return 0 if shorter is None else self.run(frame, [shorter])
+
+    def _run_as_it_is(self, piece: _Piece, function: FunctionType, why: object) -> tuple | None:
+        """For one call. None if each step must be taken by itself."""
+        if self._host.transform.is_mapped and isinstance(why, WouldRaise) and why.error is not None:
+            raise why.error  # perhaps on only some devices, so that Python could not follow
+        # An exception would lose what the function has assigned, which a handler could see.
+        if self._host.transform.is_mapped or self._start.sequence.is_protected:
+            return None
+        return function()
+
+    # Planning
+
+    def _plan(self, frame: FunctionType) -> _Piece | None:
+        with _planning:
+            if self._pieces and self._pieces[-1].runner.failure is None:
+                return self._pieces[-1]  # another thread's
+            if self._is_exhausted:
+                return None
+            limit = self._after_failure(self._pieces[-1]) if self._pieces else len(self._start.sequence.steps) + 1
+            names, cells = frame.__code__.co_freevars, frame.__closure__ or ()
+            variables = {name: objects.read(cell, CONTENTS) for name, cell in zip(names, cells)}
+            bound = {name: value for name, value in variables.items() if value is not MISSING}
+            planner = Planner(self._start, bound, frame, self._form.original)
+            stop, reason = planner.plan(limit, self._host.transform.is_mapped)
+            self._pieces = tuple(piece for piece in self._pieces if piece.runner.table.rows)
+            if stop:
+                self._pieces += (self._new_piece(stop, names),)
+                return self._pieces[-1]
+            if reason:
+                self._note(reason)
+            self._is_exhausted = True
+            if not self._pieces:
+                self._leave()
+            return None
+
+    def _new_piece(self, stop: int, names: Sequence[str]) -> _Piece:
+        code, inputs, outputs = excerpts.make(self._form, self._start, stop)
+        positions = [names.index(name) for name in inputs]
+        # `itemgetter` gives a tuple only for two positions or more.
+        first = positions[0] if positions else 0
+        pick = operator.itemgetter(*positions if len(positions) > 1 else [slice(first, first + len(positions))])
+        runner = self._host.new_runner(code)
+        return _Piece(runner.call, code, pick, [names.index(name) for name in outputs], stop, runner)
+
+    def _after_failure(self, piece: _Piece) -> int:
+        """The position of the step that is to blame, or failing that one in the middle."""
+        failure, first = piece.runner.failure, self._start.position
+        assert failure is not None
+        steps = self._start.sequence.steps[first : piece.stop]
+        blamed = 0 if isinstance(failure, NoArrayWork) else _raised_at(failure, piece.code, steps)
+        if blamed is None:
+            blamed = _first_to_name(failure, steps)
+        if blamed is None:
+            blamed = len(steps) // 2
+        if not blamed and not isinstance(failure, NoArrayWork):
+            self._note(_without_our_names(str(failure).partition("\n")[0]))
+        piece.runner.failure = NoArrayWork()  # the real one holds the frames of the trace
+        return first + blamed
+
+    def _note(self, reason: str) -> None:
+        step = self._start.sequence.steps[self._start.position]
+        self._host.note(reason, origins.Site(self._form.code.co_filename, step.in_piece.lineno, ""))
+
+
+def _raised_at(error: BaseException, code: CodeType, steps: Sequence[Step]) -> int | None:
+    """The innermost step around the instruction of the piece that was running."""
+    entries = traceback.extract_tb(error.__traceback__, limit=None)
+    entry = next((each for each in entries if (each.filename, each.name) == (code.co_filename, code.co_name)), None)
+    if entry is None or entry.colno is None:
+        return None
+    span = (entry.lineno, entry.colno), (entry.end_lineno, entry.end_colno)
+    for position, (step, following) in enumerate(itertools.zip_longest(steps, steps[1:])):
+        start, end = _span(step.in_piece)
+        if start <= span[0] and span[1] <= end:
+            # A branch shows as its test. If the test itself is to blame, the shorter piece will fail too.
+            is_test = following is not None and following.role is Role.COMPOUND and (start, end) == span
+            return position + 1 if is_test else position
+    return None
+
+
+def _span(node: ast.stmt) -> tuple[tuple, tuple]:
+    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+
+def _first_to_name(error: BaseException, steps: Sequence[Step]) -> int | None:
+    """The first step that spells the innermost part of what the error names, as `log` of `self.log[3]`."""
+    label = re.search(r"`(.+?)`", str(error))
+    for name in reversed(re.findall(r"[^\W\d]\w*", label[1].replace(excerpts.BEFORE, "")) if label else []):
+        for position, step in enumerate(steps):
+            attributes = {node.attr for node in ast.walk(step.in_piece) if isinstance(node, ast.Attribute)}
+            if name in attributes or name in liveness.read(step.in_piece):
+                return position
+    return None
+
+
+def _without_our_names(text: str) -> str:
+    return re.sub(rf"{TEMPORARY}\d+", "<a value on this line>", text.replace(excerpts.BEFORE, ""))

@@ -1,0 +1,193 @@
+"""Stops a trace before it touches the world, so that the effect happens once, when the call is run on the host.
+
+Rewritten code shows each function to the monitor before it calls it. Other code, such as a generator or a property, is
+watched through Python's profile hook, but only where the walk has found a way for it to reach outside.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxstable import origins
+from jaxstable.capture import generators, values
+from jaxstable.capture.snapshot import Kind, Snapshot
+from jaxstable.compat import traces
+from jaxstable.flow import session, world
+from jaxstable.flow.session import TouchesWorld
+from jaxstable.flow.world import Touch
+
+_FLOW = os.path.dirname(__file__)
+# With a frame from one of these on the stack, the user's line stands in a branch or a loop.
+_RUN_BLOCKS = tuple(os.path.join(_FLOW, "runtime", name) for name in ("branches.py", "loops.py"))
+_REMEDIES = {
+    Touch.OUTPUT: "Use jax.debug.print, or return the value.",
+    Touch.INPUT: "Pass the value in as an argument, or draw it with jax.random and a key.",
+    Touch.OTHER: "Move it out of the function.",
+    Touch.WAIT: "Move it out of the function.",
+}
+
+
+class Monitor:
+    """Of one attempt. With `has_host` Python can run the call instead. A piece may touch nothing at all."""
+
+    def __init__(self, snapshot: Snapshot | None = None, has_host: bool = False, is_piece: bool = False) -> None:
+        self.has_host = has_host
+        self.is_piece = is_piece
+        self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
+        self.has_let_through = False  # something that a direct call would have done on the host
+        self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
+        self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
+        modules = () if snapshot is None else snapshot.library_modules
+        self._may_draw = any(module.startswith(("numpy.random", "scipy.stats")) for module in modules)
+
+    # Rewritten code
+
+    def replacement(self, function: Callable) -> Callable | None:
+        """What to call in place of a function that touches the world. None for any other."""
+        touch = world.touch_of(function)
+        if touch is Touch.OUTPUT and not self.is_piece:
+            return functools.partial(self._output, function)
+        if touch is not None:
+            self._judge(touch, world.name_of(function))
+        return None if touch is None else function
+
+    def note_shown(self) -> None:
+        """A message shows a value that differs from call to call."""
+        self._judge(Touch.OUTPUT, "this line")
+
+    def _output(self, function: Callable, /, *args: object, **kwargs: object) -> object:
+        current, caller = session.current(), sys._getframe(1)
+        is_constant = all(values.is_constant(each) or values.is_inert(each) for each in (*args, *kwargs.values()))
+        if not is_constant or _is_conditional(current, caller):
+            self._judge(Touch.OUTPUT, world.name_of(function))
+        call = functools.partial(_caller_like(caller), function, args, kwargs)
+        if not self.has_host:
+            return call()
+        if not current.current_path.script:  # or else the first path has held it already
+            self.held.append(call)
+        return None
+
+    def _judge(self, touch: Touch, name: str) -> None:
+        """Returns if the trace may make the call."""
+        if touch is Touch.WAIT and not self.is_piece:
+            return
+        if self.has_host or touch is Touch.INPUT:
+            _stop(touch, name)
+        self.has_let_through = True
+
+    # Other code
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # NumPy's generator is compiled code, whose calls Python does not report.
+        state = generators.state_of(np.random) if self._may_draw else None
+        try:
+            with _profiling(self._on_event) if self._must_watch else contextlib.nullcontext():
+                yield
+        finally:
+            if state is not None and generators.state_of(np.random) != state:
+                generators.restore(np.random.rand.__self__, state)  # type: ignore[attr-defined]
+                _stop(Touch.INPUT, "numpy.random")
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        caller = frame if event == "c_call" else frame.f_back if event == "call" else None
+        if caller is None or not _is_watched(caller.f_code.co_filename, caller.f_globals.get("__name__", "")):
+            return
+        if event == "c_call":
+            touch, name = world.touch_of(argument), argument.__name__
+        else:
+            touch, name = self._touch_of_frame(frame), frame.f_code.co_name
+        if touch is None or (touch is Touch.OUTPUT and not self.is_piece and _is_traced_once()):
+            return
+        if not origins.is_library_file(caller.f_code.co_filename) or (
+            self.has_host and (self._has_obstacle or _matters_in_a_library(touch, name))
+        ):
+            self._judge(touch, name)
+
+    def _touch_of_frame(self, frame: FrameType) -> Touch | None:
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if not origins.is_library_file(code.co_filename) or origins.is_own_file(code.co_filename):
+            return None
+        if not origins.is_stateless_package(module):
+            return Touch.OTHER if self._has_obstacle and self.has_host else None  # the walk could not follow it
+        if module != "random":
+            return world.touch_by_name(module, code.co_name, None)
+        is_unseeded = code.co_name == "__init__" and frame.f_locals.get("x") is None
+        return Touch.INPUT if is_unseeded else world.touch_by_name(module, code.co_name, frame.f_locals.get("self"))
+
+
+def reason_for(touch: Touch, name: str) -> str:
+    subject = name if " " in name else f"`{name}`"
+    return f"{subject} {touch.value}. {_REMEDIES[touch]}"
+
+
+def _stop(touch: Touch, name: str) -> NoReturn:
+    raise TouchesWorld(f"{origins.user_site()}: {reason_for(touch, name)}")
+
+
+def _may_lead_outside(snapshot: Snapshot) -> bool:
+    return any(world.may_lead_outside(node.value) for node in snapshot.of_kind(Kind.IDENTITY, Kind.KNOWN, Kind.OBJECT))
+
+
+def _is_conditional(current: session.Session, caller: FrameType) -> bool:
+    """Whether some call might not come to this line, or might come to it more than once."""
+    path = current.current_path
+    if path.parent is not None or path.decisions or current.failures:
+        return True
+    for frame in origins.frames(caller):
+        if frame is current.root_frame or frame.f_code.co_filename in _RUN_BLOCKS:
+            return frame is not current.root_frame
+    return False
+
+
+def _is_traced_once() -> bool:
+    """Whether this is inside a `jit` or `scan` of the user's, where eager Python prints only while JAX traces too."""
+    current = session.local.session
+    *_, staging = traces.trace_stack()
+    return current is not None and current.path is not None and staging is not current.path.trace
+
+
+def _matters_in_a_library(touch: Touch, name: str) -> bool:
+    """What an installed package reads of `os` or `sys` is outside the promise, and its warnings are about its use."""
+    return touch is Touch.INPUT or name in ("open", "print", "write")
+
+
+@functools.lru_cache(4096)
+def _is_watched(filename: str, module: str) -> bool:
+    return not origins.is_library_file(filename) or not origins.is_stateless_package(module)
+
+
+def _call(function: Callable, args: tuple, kwargs: dict) -> object:
+    return function(*args, **kwargs)
+
+
+def _caller_like(frame: FrameType) -> Callable:
+    """A function that makes a call as if from this line, which warnings and log records name."""
+    code = frame.f_code
+    first_line = max(frame.f_lineno - 1, 1)  # the call stands one line below the `def`
+    own = _call.__code__.replace(co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=first_line)
+    return types.FunctionType(own, frame.f_globals)
+
+
+@contextlib.contextmanager
+def _profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    earlier: Any = sys.getprofile()
+
+    def both(frame: FrameType, event: str, argument: Any) -> None:
+        earlier(frame, event, argument)
+        on_event(frame, event, argument)
+
+    sys.setprofile(both if callable(earlier) else on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier if callable(earlier) else None)
+        if hasattr(earlier, "enable"):  # before Python 3.12, cProfile puts itself there
+            earlier.enable()

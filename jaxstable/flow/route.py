@@ -1,0 +1,70 @@
+"""A loose guard for the calls that take host steps: it looks only at their flags, and at what kinds of thing they get."""
+
+from collections.abc import Iterator
+
+from jaxstable.capture import values
+from jaxstable.capture.calls import Keywords
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.sources import ARGS, ATTR, CLOSURE, ITEM, KWARGS, ROOT, SLOT, Source
+from jaxstable.guards import plan
+from jaxstable.guards.generate import generate
+from jaxstable.guards.plan import Identity, Plan
+
+_Check = plan.SameValue | plan.HasType | plan.HasLength | plan.SameCode
+_MAX_FLAGS = 12
+_FLAG_TYPES = (bool, str, type(None))
+
+
+class Route:
+    """All the calls that have had to take host steps have these checks in common."""
+
+    def __init__(self, checks: dict[Source, _Check]) -> None:
+        self._checks = checks
+        self._guard = generate(Plan(tuple(checks.values()), {}), []).check
+
+    @classmethod
+    def like(cls, snapshot: Snapshot | None, earlier: "Route | None") -> "Route":
+        checks = {check.source: check for check in _checks(snapshot)} if snapshot else {}
+        if earlier is not None:
+            differing = {source for source, check in checks.items() if not _is_same(check, earlier._checks.get(source))}
+            # Without the check of an object's type, reading from it could run any code.
+            unsafe = differing - {ARGS, KWARGS}
+            checks = {
+                source: check
+                for source, check in checks.items()
+                if source not in differing and not any(source[:length] in unsafe for length in range(len(source)))
+            }
+        return cls(checks)
+
+    def matches(self, fun: object, args: tuple, kwargs: Keywords) -> bool:
+        return self._guard(fun, args, kwargs, bool) is False  # a guard that passes calls `bool()`
+
+
+def _is_same(check: _Check, other: _Check | None) -> bool:
+    if isinstance(check, plan.HasType) and isinstance(other, plan.HasType):
+        return check.expected.get() is other.expected.get()
+    return check == other
+
+
+def _checks(snapshot: Snapshot) -> Iterator[_Check]:
+    roots = snapshot.roots[ARGS], snapshot.roots[KWARGS]
+    flags = sorted(filter(_is_flag, snapshot.nodes), key=lambda node: len(node.source))[:_MAX_FLAGS]
+    arguments = [node for root in roots for node in root.children.values() if not values.is_jax_value(node.value)]
+    chosen = {each for node in (*flags, *arguments) for each in node.lineage()}
+    yield from (plan.HasLength(root.source, len(root.value)) for root in roots)
+    for node in snapshot.nodes:  # parents first
+        if node not in chosen or node in roots:
+            continue
+        if node in flags:
+            yield plan.SameValue(node.source, node.value)
+        elif node.kind is Kind.FUNCTION:
+            yield plan.SameCode(node.source, node.value.__code__)
+        elif node.kind in (Kind.OBJECT, Kind.TREE, Kind.IDENTITY):
+            yield plan.HasType(node.source, Identity.of(type(node.value)))
+
+
+def _is_flag(node: Node) -> bool:
+    if type(node.value) not in _FLAG_TYPES or node.parent is None or node.step in node.parent.written:
+        return False
+    first, *steps = node.source
+    return first.how == ROOT and all(step.how in (ATTR, SLOT, ITEM, CLOSURE) for step in steps)

@@ -1,0 +1,122 @@
+"""Sends a direct call to one program where there can be one, and otherwise to the host.
+
+The host is right for any call. So the route that leads there need not be exact, and only keeps apart the calls that
+might compile whole, such as those without `verbose=True`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jaxstable import errors
+from jaxstable.cache.reasons import HostLines
+from jaxstable.cache.runner import Runner
+from jaxstable.capture.calls import Call, Keywords
+from jaxstable.compat import traces
+from jaxstable.errors import ControlFlowError
+from jaxstable.programs import fresh
+
+if TYPE_CHECKING:
+    from jaxstable.flow.host.running import Host
+    from jaxstable.flow.route import Route
+    from jaxstable.flow.transform import Flow
+    from jaxstable.flow.whole import Habits
+
+
+class FlowRunner(Runner):
+    """The runner of `cond_dispatch` and `stable_shard_map`, in the modes that allow host steps."""
+
+    transform: Flow
+    _host: Host | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        if self._host is not None:
+            self._host.clear()
+        self._host = None
+        self._route: Route | None = None
+        self._habits: Habits | None = None
+
+    def _search(self, call: Call) -> Any:
+        if fresh.is_active() or not traces.has_concrete_values():
+            return super()._search(call)
+        if (invocation := self._look_up(call)) is not None:
+            return self._run(invocation, was_traced=False)
+        if self._route is not None and self._route.matches(*call):
+            if not self.table.rows:
+                self._route_to(self._call_on_host)
+            return self._on_host(*call)
+        return self._first_time(call)
+
+    def _call_on_host(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
+        """The fast route of a function that has never compiled whole."""
+        route = self._route
+        if route is not None and traces.is_top_level() and route.matches(fun, args, kwargs):
+            return self._on_host(fun, args, kwargs)
+        self._route_to(self._call_recent)
+        return self._search(Call(fun, args, kwargs))
+
+    def _on_host(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        host, counts = self._host or self._new_host(), self.function.counts
+        traces_before, compiles_before = host.traces, host.compiles
+        for listener in HostLines.listeners:
+            listener(self.function.host_lines)
+        try:
+            return host.run(fun, args, kwargs)
+        finally:
+            counts.host_calls += 1
+            if host.compiles != compiles_before:
+                counts.host_calls_compiled += 1
+            elif host.traces != traces_before:
+                counts.host_calls_retraced += 1
+
+    # These import what they need at first use, like all that only a miss needs.
+
+    def _new_host(self) -> Host:
+        if self.transform.is_mapped:
+            from jaxstable.flow.host.mesh import MeshHost
+
+            self._host = MeshHost(self.function, self.transform)
+        else:
+            from jaxstable.flow.host.running import Host
+
+            self._host = Host(self.function, self.transform)
+        return self._host
+
+    def _first_time(self, call: Call) -> Any:
+        from jaxstable.flow import whole
+
+        self._habits = self._habits or whole.Habits()
+        trial = whole.WholeTrial(self.transform, self._habits)
+        try:
+            compiled = self._compile(call, trial)
+        except Exception as error:
+            is_from_function = isinstance(error, ControlFlowError) or any(error is each for each in trial.errors)
+            if errors.is_final(error) or not is_from_function:
+                raise
+            failure = error
+        else:
+            return self.transform.call_inline(call) if compiled is None else self._run(compiled.invocation, True)
+        return self._after_failure(call, trial, failure)
+
+    def _after_failure(self, call: Call, trial: Any, failure: Exception) -> Any:
+        """The trial has left no mark, so the call starts from the beginning."""
+        from jaxstable import origins
+        from jaxstable.flow import route
+
+        def take_this_route() -> None:
+            self._route = route.Route.like(trial.snapshot, self._route)
+            reason = str(failure).partition("\n")[0]
+            if not isinstance(failure, ControlFlowError):
+                reason = f"under a trace, this raises {type(failure).__name__}: {reason}"
+            site = (origins.sites_of(failure) or [origins.user_site()])[-1]
+            (self._host or self._new_host()).note(reason, site)
+
+        if isinstance(failure, ControlFlowError):
+            take_this_route()
+            return self._on_host(*call)
+        # Most likely the error is the user's own, and pieces would only delay it.
+        result = self._on_host(*call) if self.transform.is_mapped else call.run()
+        take_this_route()
+        return result
