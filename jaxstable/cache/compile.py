@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from jaxstable import origins, settings
@@ -88,7 +88,8 @@ class Compiler:
         program, is_new = self._program(traced, suppliers, values)
         scalars = program.scalar_inputs(traced.fingerprint)
         guarding = guard_for(traced, program, [*suppliers, *scalars], self._history, is_new)
-        entry = _entry(traced, program, guarding)
+        executor = trial.executor(program, traced.recording.results.policy, [*values, *scalars])
+        entry = _entry(traced, program, executor, guarding)
         inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
         if not entry.is_plain:
             inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
@@ -188,9 +189,8 @@ def _signature(traced: TracedCall) -> Signature:
     )
 
 
-def _entry(traced: TracedCall, program: Program, guarding: Guarding) -> Entry:
+def _entry(traced: TracedCall, program: Program, executor: Callable, guarding: Guarding) -> Entry:
     results = traced.recording.results
-    executor = program.jitted if results.policy is None else results.policy.executor(program)
     expected = None
     if guarding.guard is not None and settings.verify():
         inputs = frozenset(node.source for node in (*traced.recording.inputs, *traced.recording.numbers))

@@ -52,6 +52,11 @@ def is_about_a_tracer(error: BaseException) -> bool:
     return is_librarys and any(word in text.lower() for word in ("tracer", "traced"))
 
 
+def is_about_a_traced_shape(error: BaseException) -> bool:
+    """Of an error that `is_about_a_tracer`: whether it comes from a mask, a slice or a size."""
+    return isinstance(error, IndexError) or str(error).startswith("Shapes must be")
+
+
 def is_stack_trace_note(cause: BaseException) -> bool:
     """Whether JAX attached this cause only to show where an equation was traced."""
     return isinstance(cause, _BEFORE_TRANSFORMATION)

@@ -11,6 +11,8 @@ CUSTOM_JVP = "custom_jvp_call"
 CUSTOM_VJP = "custom_vjp_call"
 CUSTOM_VMAP = "custom_vmap_call"
 PURE_CALLBACK = "pure_callback"
+DIVIDE = "div"
+MULTIPLY = "mul"
 REDUCE = "reduce"
 ROUND = "round"
 SELECT = "select_n"
@@ -25,7 +27,7 @@ MOVE_DATA = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", VA
 # No operator or builtin of Python makes these, so what comes out of one is an array in eager Python too.
 ONLY_FOR_ARRAYS = frozenset({"cos", "sin", "tanh", "exp", "log", "log1p", "sqrt", "rsqrt", "logistic", "random_seed"})
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-STEPS = frozenset({"add", "sub", "mul"})  # of a counter, and from the position in a range to its item
+STEPS = frozenset({"add", "sub", MULTIPLY})  # of a counter, and from the position in a range to its item
 REF_LIFETIME = frozenset({NEW_REF, "empty_ref", "free_ref", "accum_grad_in_ref"})
 # These name a mesh axis, but no device waits for another.
 NAME_AN_AXIS_LOCALLY = frozenset({VARY, "axis_index", "reduced_vary_cast", "vary_unreduced_cast"})

@@ -14,6 +14,7 @@ from jaxstable.compat import error_kinds
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures, runtime, session
 from jaxstable.flow.budget import Budget
+from jaxstable.flow.lowering import devices
 from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.precautions import KeepNumbers, Precautions
 from jaxstable.flow.regions import decisions, function, region
@@ -73,6 +74,9 @@ class Attempts:
             self.is_hopeless = _is_hopeless(error)
             raise ControlFlowError(region.too_deep(str(_users_line(error)))) from None
         except (Refusal, Exception) as error:
+            if monitor.is_piece and not devices.manual_axes():  # it is better cut than searched
+                self.is_hopeless = current.questions is None or not current.questions.asked
+                raise _for_the_user(error) from error.__cause__
             return self._after_error(error, current.tracing_numbers)
 
     def _after_error(self, error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> Correction:
@@ -190,7 +194,7 @@ def _for_the_user(error: BaseException) -> BaseException:
     if not _wants_a_value(error):
         return error
     jaxs_first_line = str(error).partition("\n")[0]
-    is_about_shape = isinstance(error, IndexError) or "shape" in jaxs_first_line.lower()
+    is_about_shape = error_kinds.is_about_a_traced_shape(error)
     message = (
         f"{_users_line(error)}: {failures.NEEDS_SHAPE if is_about_shape else failures.NEEDS_VALUE}\n{jaxs_first_line}"
     )

@@ -8,18 +8,23 @@ import collections
 
 from jaxstable.flow.session import Construct, NeedsHost
 
-_EQUATIONS = 16_000  # which take about three seconds
-_COST_OF_A_PATH = 12  # besides its equations
-_FREE_VISITS = 64  # to each construct, such as once for each layer of a model
+_EQUATIONS = 32_000  # which take a few seconds
+_COST_OF_A_PATH = 4  # besides its equations
+_COST_OF_A_JOIN = 16
+_COST_OF_A_LEVEL = 8  # of nesting, as each region around a join has to look at its equations again
+_VALUES_PER_EQUATION = 4  # to watch for a path's writes
+_FREE_VISITS = 128  # to each construct, such as once for each layer of a model
 _USUAL_MAX_PATHS = 64
+_SHARE_OF_A_PIECE = 1 / 16  # as one function has many, and each can be cut further
 _MAX_ITERATIONS_IN_A_PIECE = 32  # more are quicker to run one by one than to compile unrolled
 
 
 class Budget:
     """Shared by all attempts of one miss. A larger `max_paths` raises it in proportion."""
 
-    def __init__(self, max_paths: int) -> None:
-        self._left = self._whole = _EQUATIONS * max(1, max_paths / _USUAL_MAX_PATHS)
+    def __init__(self, max_paths: int, is_piece: bool = False) -> None:
+        share = _SHARE_OF_A_PIECE if is_piece else 1
+        self._left = self._whole = _EQUATIONS * share * max(1, max_paths / _USUAL_MAX_PATHS)
         self._visits: collections.Counter[str] = collections.Counter()  # in this attempt, by line
         self._spent: collections.Counter[str] = collections.Counter()
 
@@ -35,8 +40,11 @@ class Budget:
         """After an attempt that succeeded, and may have to be made again."""
         self._left = self._whole
 
-    def charge_path(self, construct: Construct, equations: int) -> None:
-        self._charge(construct, _COST_OF_A_PATH, equations)
+    def charge_path(self, construct: Construct, equations: int, values_in_reach: int) -> None:
+        self._charge(construct, _COST_OF_A_PATH, equations + values_in_reach // _VALUES_PER_EQUATION)
+
+    def charge_join(self, construct: Construct, depth: int) -> None:
+        self._charge(construct, _COST_OF_A_JOIN + _COST_OF_A_LEVEL * depth, 0)
 
     def charge_iteration(self, construct: Construct, equations: int) -> None:
         self._charge(construct, 0, equations)

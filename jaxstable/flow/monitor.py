@@ -40,6 +40,8 @@ class Monitor:
     def __init__(self, snapshot: Snapshot | None = None, has_host: bool = False, is_piece: bool = False) -> None:
         self.has_host = has_host
         self.is_piece = is_piece
+        self.may_read_later = False  # see `readings`
+        self.has_readings = False
         self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
         self.has_let_through = False  # something that a direct call would have done on the host
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None

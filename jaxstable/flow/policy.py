@@ -38,9 +38,9 @@ class FlowPolicy(Policy):
     def executor(self, program: Program) -> Callable:
         if not self._is_host_mode and self._result_count < 2:
             return program.jitted
-        if program.host_executor is None:
-            program.host_executor = HostExecutor(program)
-        return program.host_executor
+        if HostExecutor not in program.variants:
+            program.variants[HostExecutor] = HostExecutor(program)
+        return program.variants[HostExecutor]
 
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
         if traces.is_top_level():

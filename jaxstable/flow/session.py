@@ -96,6 +96,7 @@ class Session:
         self.has_branched = False  # on a traced condition
         self.has_unbounded_loop = False
         self.has_narrowed = False  # a tracer has stood for a NumPy value, or a merged object for the originals
+        self.unseen_lists: set[int] = set()  # the ids of those to which a piece only appends; see `readings`
         self.open_branches: list[tuple[Construct, object]] = []  # outermost first, each with its scope
         self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one
         self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made them, and whether each is a loop

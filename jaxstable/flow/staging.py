@@ -32,7 +32,7 @@ class FlowTrial(Trial):
     def __init__(self, transform: Flow, has_host: bool) -> None:
         super().__init__(transform)
         self.has_host = has_host
-        self.budget = Budget(transform.flow_options.max_paths)
+        self.budget = Budget(transform.flow_options.max_paths, transform.is_piece)
         self.snapshot: Snapshot | None = None  # the latest
         self.errors: list[Exception] = []  # that the function has raised, in any attempt
         self.wanted_data = False  # in some attempt, Python wanted the value of an array
@@ -42,6 +42,9 @@ class FlowTrial(Trial):
         self.snapshot = snapshot
         self.budget.renew()
         return FlowStager(self, snapshot)
+
+    def new_monitor(self, snapshot: Snapshot) -> Monitor:
+        return Monitor(snapshot, self.has_host, self.transform.is_piece)
 
     def staged(self, traced: TracedFunction) -> Staged:
         """Gives the cache the results of all paths, and a policy if one program with one result is not enough."""
@@ -92,7 +95,7 @@ class FlowStager(Stager):
         self._attempts.apply(correction)
 
     def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
-        trial, transform = self._trial, self._transform
+        trial = self._trial
         trial.is_hopeless = True
         try:
             if trial.has_host and (used_up := self._snapshot.consumable) is not None:
@@ -100,7 +103,7 @@ class FlowStager(Stager):
                     f"{origins.user_site()}: `{used_up.label}` is a {type(used_up.value).__name__}, which changes when "
                     "it is used. Take what the function needs from it outside, and pass that in."
                 )
-            monitor = Monitor(self._snapshot, trial.has_host, transform.is_piece)
+            monitor = trial.new_monitor(self._snapshot)
             traced = self._trace(call, monitor, python_scalars)
             if isinstance(traced, Correction):
                 return traced

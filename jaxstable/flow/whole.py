@@ -2,17 +2,19 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from jaxstable import origins
-from jaxstable.capture import generators
+from jaxstable.capture import generators, values
+from jaxstable.capture.snapshot import Node
 from jaxstable.capture.sources import Source
 from jaxstable.capture.templates import Const
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow.staging import FlowTrial
 from jaxstable.flow.transform import Flow
-from jaxstable.tracing import leaks
+from jaxstable.tracing import leaks, places
 from jaxstable.tracing.call import TracedCall
+from jaxstable.tracing.history import is_number
 
 _TRACES_OF_A_HABIT = 3  # that it takes to show that each call will need its own
 
@@ -21,8 +23,8 @@ _TRACES_OF_A_HABIT = 3  # that it takes to show that each call will need its own
 class Habits:
     """What the traces of one function have had in common."""
 
-    # Of each container that it reads and adds to.
-    lengths: dict[Source, set[int]] = dataclasses.field(default_factory=lambda: collections.defaultdict(set))
+    # What it has found in each place that it changes, and that its guards key on.
+    states: dict[Source, set[Hashable]] = dataclasses.field(default_factory=lambda: collections.defaultdict(set))
     near_misses: int = 0  # traces in which only the value of a number kept Python from a host step
 
 
@@ -35,13 +37,10 @@ class WholeTrial(FlowTrial):
 
     def accept(self, traced: TracedCall) -> None:
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()
-        for node, length in traced.recording.effects.grown.items():
-            self._habits.lengths[node.source].add(length)
-            if len(self._habits.lengths[node.source]) >= _TRACES_OF_A_HABIT:
-                raise ControlFlowError(
-                    f"{definition}: the function reads `{node.label}`, which grows with each call. Only append to it, "
-                    "or fill a preallocated array."
-                )
+        for node, state, problem in _restless_states(traced):
+            self._habits.states[node.source].add(state)
+            if len(self._habits.states[node.source]) >= _TRACES_OF_A_HABIT:
+                raise ControlFlowError(f"{definition}: {problem}")
         self._habits.near_misses += self.wanted_data
         if self.wanted_data and self._habits.near_misses >= _TRACES_OF_A_HABIT:
             raise self.errors[0]
@@ -53,6 +52,20 @@ class WholeTrial(FlowTrial):
                         "make again. Return arrays, lists and plain objects."
                     )
         super().accept(traced)
+
+
+def _restless_states(traced: TracedCall) -> Iterator[tuple[Node, Hashable, str]]:
+    """The values that this trace is tied to, though the call itself changes them."""
+    recording = traced.recording
+    for node, length in recording.effects.grown.items():
+        yield node, length, f"the function reads `{node.label}`, which grows. Only append to it, or fill an array."
+    for node in places.rewritten(recording):
+        if node not in recording.inputs and node not in recording.numbers:
+            problem = f"Python needs the value of `{node.label}`, which keeps changing. Use jax.numpy on it."
+            if is_number(node):
+                yield node, node.value, problem
+            elif values.is_concrete_array(node.value):
+                yield node, object(), problem  # each trace has another
 
 
 def _is_for_one_call(value: object) -> bool:

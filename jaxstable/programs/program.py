@@ -1,7 +1,7 @@
 """A program: a jitted jaxpr whose arrays, and whose scalars that have been seen to vary, are inputs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -73,7 +73,8 @@ class Program:
         self.rules = [] if draft.ignore_rules else found.rules
         self.signature = draft.signature
         self.observer = observer
-        self.host_executor: Callable | None = None  # made by the first entry that needs it
+        self.name = name
+        self.variants: dict[Hashable, Callable] = {}  # other ways to run it, each made by the first entry that needs it
 
         body = _Body(draft, holes)
         operands = [*draft.operands, *self.scalar_inputs(found)]

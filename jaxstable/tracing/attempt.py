@@ -151,7 +151,7 @@ class Attempt:
     def _stage(self, call: Call, tracers: Mapping[Node, jax.Array]) -> Staged:
         python_scalars = [tracers[node] for node in self._replaced.arguments if node.kind is Kind.SCALAR]
         try:
-            with swallowed.watch(tracers, self._request.snapshot.evaluates_early) as questions:
+            with swallowed.watch(tracers, self._request) as questions:
                 self._asked, self.flags = questions.asked, questions.flags
                 staged = self._hidden.run(lambda: self._stager.stage(call, python_scalars))
         except Exception as error:

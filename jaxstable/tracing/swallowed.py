@@ -18,6 +18,7 @@ from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import tracer_hooks
 from jaxstable.origins import Site
 from jaxstable.tracing import hoisting
+from jaxstable.tracing.request import Request
 
 _OUTPUTS = ("print", "debug", "info", "warning", "warn")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
@@ -26,14 +27,15 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 class Questions:
     """Finds the inputs of one trace that would have given an answer, had they been concrete."""
 
-    def __init__(self, tracers: Mapping[Node, jax.Array], evaluates_early: bool, outer: "Questions | None") -> None:
+    def __init__(self, tracers: Mapping[Node, jax.Array], request: Request, outer: "Questions | None") -> None:
         self.asked: set[Node] = set()
         self.unanswered: list[Site] = []  # where the user's code wanted a value that only the program will have
         self.is_latest_hopeless = False  # the latest error was about such a value
         self.steering: set[Node] = set()  # inputs that would have decided a branch
         self.flags: set[Node] = set()  # those of them that are Python bools
         self._inputs = {id(tracer): node for node, tracer in tracers.items()}
-        self._evaluates_early = evaluates_early
+        self._evaluates_early = request.snapshot.evaluates_early
+        self._arrays_stay_traced = request.transform.is_piece  # as a shorter piece is better than one for each value
         self._outer = outer
 
     def note(self, tracer: jax.Array, is_for_text: bool) -> bool:
@@ -54,7 +56,9 @@ class Questions:
     def note_mask(self) -> None:
         """JAX does not say which one it refused as an index."""
         inputs = self._inputs.values()
-        masks = [node for node in inputs if hoisting.has_value(node) and jax.typeof(node.value).dtype == bool]
+        masks = [
+            node for node in inputs if self._could_be_concrete(node, True) and jax.typeof(node.value).dtype == bool
+        ]
         self.asked.update(masks)
         self.is_latest_hopeless = not masks
 
@@ -75,7 +79,8 @@ class Questions:
 
     def _could_be_concrete(self, node: Node, is_itself: bool) -> bool:
         """`is_itself` is False for what is computed from the input. From a JAX array, that is a tracer anyway."""
-        is_staged = node.kind is Kind.ARRAY and not is_itself and not self._evaluates_early
+        may_be_read = (is_itself or self._evaluates_early) and not self._arrays_stay_traced
+        is_staged = node.kind is Kind.ARRAY and not may_be_read
         return not is_staged and not node.stateful and hoisting.has_value(node)
 
 
@@ -160,9 +165,9 @@ _hooks = tracer_hooks.ValueHooks(_on_error, _on_text)
 
 
 @contextlib.contextmanager
-def watch(tracers: Mapping[Node, jax.Array], evaluates_early: bool) -> Iterator[Questions]:
+def watch(tracers: Mapping[Node, jax.Array], request: Request) -> Iterator[Questions]:
     outer = _local.questions
-    _local.questions = questions = Questions(tracers, evaluates_early, outer)
+    _local.questions = questions = Questions(tracers, request, outer)
     try:
         with _hooks:
             yield questions

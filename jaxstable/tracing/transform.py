@@ -83,6 +83,10 @@ class Trial:
     def accept(self, traced: TracedCall) -> None:
         """Has the last word before a program is made, and raises if there must be none."""
 
+    def executor(self, program: Program, policy: Policy | None, operands: Sequence[object]) -> Callable:
+        """What the entry calls with operands like these."""
+        return program.jitted if policy is None else policy.executor(program)
+
 
 class Transform:
     """The behaviour of `stable_jit`, which the other wrappers override in part. It never changes once it is made.

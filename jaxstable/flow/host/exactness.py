@@ -16,13 +16,16 @@ from jaxstable.tracing.call import TracedCall
 
 
 def has_inexact_numbers(function: TracedFunction, jaxpr: ClosedJaxpr) -> bool:
-    """A Python number that has become a tracer has 32 bits. So it may only count, and must not leave the piece."""
+    """A Python number that has become a tracer has 32 bits, so it must not leave the piece.
+
+    Inside, an int may count. A float may be scaled, as a step size is, which rounds no worse than the array it meets.
+    """
     if function.has_narrowed:
         return True
     if not function.has_traced_numbers:
         return False
     computes = (eqn for eqn in jaxprs.nested_equations(jaxpr.eqns) if _is_pythons_arithmetic(eqn))
-    return any(map(_is_weak_scalar, jaxpr.out_avals)) or not all(map(_only_counts, computes))
+    return any(map(_is_weak_scalar, jaxpr.out_avals)) or not all(map(_is_harmless, computes))
 
 
 def _is_weak_scalar(aval: object) -> bool:
@@ -35,13 +38,17 @@ def _is_pythons_arithmetic(eqn: Equation) -> bool:
     return all(_is_weak_scalar(atom.aval) for atom in eqn.invars)
 
 
-def _only_counts(eqn: Equation) -> bool:
+def _is_harmless(eqn: Equation) -> bool:
     name = equations.name_of(eqn)
     if not all(jnp.issubdtype(equations.aval_of(atom).dtype, jnp.integer) for atom in eqn.invars):
-        return False
+        return name == primitives.MULTIPLY or (name == primitives.DIVIDE and _is_nonzero_literal(eqn.invars[1]))
     if name in primitives.COMPARISONS:
         return True
     return name in primitives.STEPS and any(map(_is_small_literal, eqn.invars))
+
+
+def _is_nonzero_literal(atom: Atom) -> bool:
+    return isinstance(atom, Literal) and bool(atom.val)
 
 
 def _is_small_literal(atom: Atom) -> bool:

@@ -35,7 +35,8 @@ def make(form: HostForm, start: Start, stop: int) -> Excerpt:
     if stop > len(sequence.steps):
         outputs, body = [RESULT], _returning_tuples([*body, ast.Return(None)])
     else:
-        variables = sorted((assigned - unit.shared) & (unit.live_after(steps[-1]) | _open_temporaries(steps)))
+        live = {name for name in sequence.live_after(stop - 1) if name in unit.locals} | _open_temporaries(steps)
+        variables = sorted((assigned - unit.shared) & live)
         variables = [name for name in variables if name not in pending]
         outputs = [*pending, *variables]
         results = syntax.tuple_of([*pending.values(), *map(load, variables)])

@@ -20,9 +20,10 @@ from jaxstable.cache.runner import Runner
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Snapshot
-from jaxstable.compat import config, error_kinds
+from jaxstable.compat import config, error_kinds, traces
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow.host import exactness
+from jaxstable.flow.host import exactness, packing
+from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.policy import FlowPolicy
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.staging import FlowTrial
@@ -31,6 +32,7 @@ from jaxstable.guards import explanation
 from jaxstable.guards.explanation import Expectation, Facts
 from jaxstable.guards.miss import Miss
 from jaxstable.programs import fresh, jaxprs
+from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.transform import Policy, Staged, Stager
 
@@ -74,31 +76,42 @@ class PieceTransform(Flow):
         self.configure(options._replace(mode="device"))
 
     def trial(self) -> "PieceTrial":
-        return PieceTrial(self, has_host=True)
+        return PieceTrial(self)
 
 
 class PieceTrial(FlowTrial):
     """Accepts only a trace that is exact, and that can be guarded."""
 
-    traced_function: TracedFunction | None = None
-    operations: Sequence[Hashable] = ()  # of the accepted program, each with the types of its operands
+    def __init__(self, transform: PieceTransform) -> None:
+        super().__init__(transform, has_host=True)
+        self.operations: Sequence[Hashable] = ()  # of the accepted program, each with the types of its operands
+        self._traced_function: TracedFunction | None = None
+        self._is_top_level = traces.is_top_level()
 
     def stager(self, snapshot: Snapshot) -> Stager:
         if snapshot.obstacle is not None:
             raise _refusal(snapshot.obstacle, "Read what the line needs from it beforehand, or see jaxstable.key_by.")
         return super().stager(snapshot)
 
+    def new_monitor(self, snapshot: Snapshot) -> Monitor:
+        monitor = super().new_monitor(snapshot)
+        monitor.may_read_later = self._is_top_level and not self.transform.is_mapped
+        return monitor
+
     def staged(self, traced: TracedFunction) -> Staged:
-        self.traced_function = traced
+        self._traced_function = traced
         return super().staged(traced)
 
     def policy(self, traced: TracedFunction) -> Policy:
         return _PiecePolicy(traced, is_host_mode=False, may_run_eagerly=not self.transform.is_mapped)
 
+    def executor(self, program: Program, policy: Policy | None, operands: Sequence[object]) -> Callable:
+        return program.jitted if self.transform.is_mapped else packing.executor(program, operands)
+
     def accept(self, traced: TracedCall) -> None:
-        assert self.traced_function is not None
-        function, jaxpr = self.traced_function, traced.recording.jaxpr
-        self.traced_function = None  # it holds tracers
+        assert self._traced_function is not None
+        function, jaxpr = self._traced_function, traced.recording.jaxpr
+        self._traced_function = None  # it holds tracers
         eqns = list(jaxprs.nested_equations(jaxpr.eqns))
         if not eqns:
             raise NoArrayWork
@@ -109,6 +122,8 @@ class PieceTrial(FlowTrial):
             raise _refusal("a Python value here depends on a traced condition", "Make it a JAX array from the start.")
         if (problem := exactness.why_not_repeatable(traced)) is not None:
             raise _refusal(problem, "Keep that apart from the array work.")
+        if self.monitor.has_readings:  # under `grad`, the conversion must raise in its turn
+            self.condition = traces.is_top_level
         self.operations = [(eqn.primitive, *(atom.aval for atom in eqn.invars)) for eqn in eqns]
 
 

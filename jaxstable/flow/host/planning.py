@@ -16,11 +16,11 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.capture import kinds, objects, values
 from jaxstable.capture.values import MISSING
-from jaxstable.flow import failures, monitor, world
+from jaxstable.flow import failures, monitor, readings, world
 from jaxstable.flow.host import operands
 from jaxstable.flow.host.form import Start, may_return_in_a_piece
 from jaxstable.flow.host.steps import Role, Step
-from jaxstable.flow.rewrite import liveness, normalize
+from jaxstable.flow.rewrite import liveness, normalize, syntax
 
 _CONVERSIONS = (float, int, bool, complex, str, repr, format, range)
 _READING_METHODS = ("item", "tolist", "tobytes", "block_until_ready")
@@ -79,6 +79,11 @@ class Planner:
         may_return = is_mapped and limit > len(sequence.steps) and may_return_in_a_piece(sequence)
         work: dict[int, _Work] = {}
         for position, step in enumerate(sequence.steps[first:limit], first):
+            if position > first and not is_mapped and self._is_part_of_a_reading(step):
+                self._values.update(dict.fromkeys(liveness.assigned([step.in_piece]), _Unknown.ANY))
+                if step.ends_statement and max(work, default=first) >= self._first_of(step.statement):
+                    work[position] = _Work.ARRAYS  # as the piece cannot stop between these steps
+                continue
             try:
                 found = self._step(step, may_return)
             except _HostStep as host_step:
@@ -96,6 +101,21 @@ class Planner:
                 return Plan(len(sequence.steps) + 1)
         is_worth_it = bool(work) and (is_mapped or list(work.values()) != [_Work.OPERATOR])
         return Plan(max(work) + 1 if is_worth_it else 0)
+
+    def _first_of(self, statement: ast.stmt) -> int:
+        return next(n for n, step in enumerate(self._start.sequence.steps) if step.statement is statement)
+
+    def _is_part_of_a_reading(self, step: Step) -> bool:
+        """Whether it belongs to `items.append(float(...))`, but not to the value inside. See `readings`."""
+        call = getattr(step.statement, "value", None)
+        if not isinstance(call, ast.Call) or not readings.is_appended_conversion(call):
+            return False
+        starts_inside = self._first_of(step.statement) < self._start.position
+        if starts_inside or type(getattr(self._look_up(call.func), "__self__", None)) is not list:
+            return False
+        value = call.args[0].args[0]  # type: ignore[attr-defined]
+        start, end = syntax.span_of(step.in_piece)
+        return not (syntax.span_of(value)[0] <= start and end <= syntax.span_of(value)[1])
 
     def _has_exit(self, start: int, stop: int, *roles: Role) -> bool:
         steps = self._start.sequence.steps[start:stop]
@@ -205,13 +225,18 @@ class Planner:
         remedy = "Once no line in it needs the host, it is compiled too."
         if normalize.can_exit(statement) and not (may_return and _only_returns(statement)):
             raise _HostStep("it can leave code that takes host steps. Once none does, it is compiled too.")
-        assigned = liveness.assigned([statement])
-        for node in liveness.walk_scope([statement]):
+        assigned, nodes = liveness.assigned([statement]), list(liveness.walk_scope([statement]))
+        messages = [node.msg for node in nodes if isinstance(node, ast.Assert) and node.msg]
+        only_if_raising = set(liveness.walk_scope([*messages, *(n for n in nodes if isinstance(n, ast.Raise))]))
+        for node in nodes:
             is_host_step = isinstance(node, _NEVER_IN_A_PIECE)
-            if isinstance(node, ast.Call) and operands.is_dotted_name(node.func):
+            if isinstance(node, ast.FormattedValue) and node not in only_if_raising:
+                is_host_step = not self._are_python(node)
+            elif isinstance(node, ast.Call) and node not in only_if_raising:
                 try:
                     is_known = liveness.read(node.func).isdisjoint(assigned)
-                    self._require_traceable(self._look_up(node.func) if is_known else _Unknown.ANY, False)
+                    unknown = _attribute(_Unknown.ANY, getattr(node.func, "attr", ""))
+                    self._require_traceable(self._look_up(node.func) if is_known else unknown, False)
                 except _HostStep:
                     is_host_step = True
             if is_host_step:
@@ -244,7 +269,8 @@ def _attribute(owner: object, name: str) -> object:
     if owner is _Unknown.ANY or values.is_array(owner):
         return _Unknown.READER if name in _READING_METHODS else _Unknown.PYTHON if name in _METADATA else _Unknown.ANY
     found = inspect.getattr_static(owner, name, MISSING)
-    runs_code = kinds.is_custom_descriptor(found) and type(found) is not types.MethodDescriptorType
+    is_of_class = isinstance(owner, type) or found is objects.class_attribute(type(owner), name)
+    runs_code = is_of_class and kinds.is_custom_descriptor(found) and type(found) is not types.MethodDescriptorType
     if found is MISSING or runs_code or objects.overrides(type(owner), "__getattribute__"):
         return _Unknown.ANY
     return getattr(owner, name)

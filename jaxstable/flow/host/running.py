@@ -1,7 +1,6 @@
 """Runs one wrapper's function, and the user's functions that it calls, in the host's form."""
 
 import functools
-import operator
 import re
 import types
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from jaxstable.cache.reasons import Reason
 from jaxstable.capture import objects, values
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat.classes import ArrayImpl
-from jaxstable.flow.host import form
+from jaxstable.flow.host import form, packing
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
 from jaxstable.flow.host.sites import Site
 from jaxstable.flow.host.steps import HOST
@@ -28,13 +27,14 @@ from jaxstable.tracing.transform import Shardings
 
 _ITEM = ArrayImpl.item  # type: ignore[attr-defined]
 _MAX_FORMS = 4096
+_WHY_NO_FORM = "Only a function whose source is in a file, and that is not async and does not call locals(), is split."
 
 
 def _quick(convert: type) -> Callable:
     """On the CPU, `np.asarray` reads a scalar five times as fast as `float` and its kin do."""
 
     def converted(*args: Any, **kwargs: object) -> object:
-        if len(args) == 1 and type(args[0]) is ArrayImpl and not args[0].ndim and not kwargs:
+        if len(args) == 1 and type(args[0]) is ArrayImpl and not args[0].aval.shape and not kwargs:
             return convert(np.asarray(args[0]).item())
         return convert(*args, **kwargs)
 
@@ -42,7 +42,7 @@ def _quick(convert: type) -> Callable:
 
 
 def _quick_item(array: ArrayImpl, *args: object) -> object:
-    return array.item(*args) if args or array.ndim else np.asarray(array).item()  # type: ignore[attr-defined]
+    return array.item(*args) if args or array.aval.shape else np.asarray(array).item()  # type: ignore[attr-defined]
 
 
 _QUICK = {cls: _quick(cls) for cls in (float, int, bool)}
@@ -87,7 +87,7 @@ class Host:
     # For the form's code
 
     def truth(self, value: Any) -> bool:
-        if type(value) is ArrayImpl and not value.ndim:
+        if type(value) is ArrayImpl and not value.aval.shape:
             return bool(np.asarray(value))
         return bool(value)
 
@@ -133,18 +133,14 @@ class Host:
             self._forms.clear()
         if found is None:
             if is_users and HOST not in code.co_freevars:
-                reason = f"`{code.co_name}` runs eagerly. It has no source in a file, is async, or looks at its frame."
+                reason = f"`{code.co_name}` runs eagerly. {_WHY_NO_FORM}"
                 self.note(reason, origins.Site(code.co_filename, code.co_firstlineno, code.co_name))
             return self._forms.setdefault(id(code), code)
         sites: list[Callable | None] = []
         for position, start in enumerate(found.starts):
             sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position, None)).run)
         names = [HOST, form.SITES, *code.co_freevars]
-        positions = [names.index(name) for name in found.code.co_freevars]
-        # `itemgetter` gives a tuple only for two positions or more.
-        arrange = (
-            operator.itemgetter(*positions) if len(positions) > 1 else lambda cells: tuple(cells[n] for n in positions)
-        )
+        arrange = packing.picker([names.index(name) for name in found.code.co_freevars])
         own_cells = types.CellType(self), types.CellType(sites)
         return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code))
 

@@ -2,7 +2,6 @@
 
 import ast
 import itertools
-import operator
 import re
 import threading
 import traceback
@@ -14,12 +13,12 @@ from jaxstable import origins
 from jaxstable.capture import objects
 from jaxstable.capture.sources import CONTENTS
 from jaxstable.capture.values import MISSING
-from jaxstable.flow.host import excerpts
+from jaxstable.flow.host import excerpts, packing
 from jaxstable.flow.host.form import HostForm, Start
 from jaxstable.flow.host.pieces import Declined, NoArrayWork, PieceRunner, WouldRaise
 from jaxstable.flow.host.planning import Planner
 from jaxstable.flow.host.steps import TEMPORARY, Role, Step
-from jaxstable.flow.rewrite import liveness
+from jaxstable.flow.rewrite import liveness, syntax
 
 if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
@@ -110,10 +109,7 @@ class Site:
 
     def _new_piece(self, stop: int, names: Sequence[str]) -> _Piece:
         code, inputs, outputs = excerpts.make(self._form, self._start, stop)
-        positions = [names.index(name) for name in inputs]
-        # `itemgetter` gives a tuple only for two positions or more.
-        first = positions[0] if positions else 0
-        pick = operator.itemgetter(*positions if len(positions) > 1 else [slice(first, first + len(positions))])
+        pick = packing.picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
         return _Piece(runner.call, code, pick, [names.index(name) for name in outputs], stop, runner)
 
@@ -145,16 +141,12 @@ def _raised_at(error: BaseException, code: CodeType, steps: Sequence[Step]) -> i
         return None
     span = (entry.lineno, entry.colno), (entry.end_lineno, entry.end_colno)
     for position, (step, following) in enumerate(itertools.zip_longest(steps, steps[1:])):
-        start, end = _span(step.in_piece)
+        start, end = syntax.span_of(step.in_piece)
         if start <= span[0] and span[1] <= end:
             # A branch shows as its test. If the test itself is to blame, the shorter piece will fail too.
             is_test = following is not None and following.role is Role.COMPOUND and (start, end) == span
             return position + 1 if is_test else position
     return None
-
-
-def _span(node: ast.stmt) -> tuple[tuple, tuple]:
-    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
 
 
 def _first_to_name(error: BaseException, steps: Sequence[Step]) -> int | None:

@@ -48,6 +48,17 @@ class Sequence:
     steps: list[Step] = dataclasses.field(default_factory=list)
     ends_function: bool = False
 
+    def live_after(self, position: int) -> Names:
+        """The user's variables that may be read after this step."""
+        statement = self.steps[position].statement
+        live = self.unit.liveness.after[statement]
+        if self.steps[position].ends_statement:
+            return live.next
+        rest = [step for step in self.steps[position + 1 :] if step.statement is statement]
+        is_all_here = bool(rest) and rest[-1].ends_statement  # unlike a loop's test, or one arm of an expression
+        read = liveness.read(*(step.in_piece for step in rest)) if is_all_here else liveness.read(statement)
+        return read.union(*live)
+
 
 class Hole(ast.stmt):
     """Stands, in the host's form of a step, for the code of a sequence."""
@@ -73,8 +84,3 @@ class Unit:
         rebound.update(node.target.id for node in everywhere if isinstance(node, ast.NamedExpr))
         self.steady = self.locals - rebound  # no expression can change these
         self.temporaries: set[str] = set()
-
-    def live_after(self, step: Step) -> Names:
-        """The user's variables that may be read after this step."""
-        live = self.liveness.after[step.statement]
-        return live.next if step.ends_statement else liveness.read(step.statement).union(*live)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxstable import origins
 from jaxstable.capture import rules, values
 from jaxstable.capture.calls import Call
+from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Const
 from jaxstable.flow import failures, session
 from jaxstable.flow.failures import Failure
@@ -49,6 +50,9 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
     """
     current = session.current()
     region = _region_of(call, rewritten, copied_arguments or ())
+    if current.monitor.may_read_later:
+        lists = (node for node in region.scope.snapshot.of_kind(Kind.OBJECT) if type(node.value) is list)
+        current.unseen_lists = {id(node.value) for node in lists if not node.whole and not node.children}
     outcomes, merge = region.explore(), functools.partial(region.merger(), writes_outlive=copied_arguments is not None)
     groups = grouping.group(outcomes, merge)
     where = _where_paths_part(region, groups)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 
 from jaxstable.compat import traces
@@ -129,7 +130,9 @@ def run_unrolled(
         block = functools.partial(body, item)
         step = dataclasses.replace(loop, body=block, reaches=[*loop.reaches, block])
         if isinstance(ending, Choice):
-            _limit_unrolling(loop.construct, count, _MAX_UNROLLED)
+            # After this many, Python itself is unlikely to leave the loop early.
+            items_left = operator.length_hint(items) if count > _MAX_UNROLLED_OF_UNKNOWN_LENGTH else 0
+            _limit_unrolling(loop.construct, count + items_left, _MAX_UNROLLED)
             ending = step.go_on(ending, block)
         else:
             ending = step.iterate()

@@ -84,6 +84,7 @@ class Region:
                 f"{self.construct.where}: this branch takes the function past max_paths={current.max_paths}, because "
                 f"{groups.difference}. Give the arms results of the same shape and type, or raise max_paths."
             )
+        current.budget.charge_join(self.construct, current.depth)
         outputs, code = emit.join(self.paths, groups.columns())
         if code is not None:
             markers.abort_p.bind(code)
@@ -107,7 +108,7 @@ class Region:
                 path.jaxpr = jaxprs.trace(traced)
         finally:
             self._session.path = path.parent
-        self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns))
+        self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns), len(self.scope.snapshot.nodes))
 
     def _record(self, path: Path) -> None:
         questions = self._session.questions

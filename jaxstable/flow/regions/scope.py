@@ -75,7 +75,7 @@ class Scope:
                 return value.__code__
             return repr(value) if values.is_constant(value) else type(value) in _REMADE or id(value)
 
-        return [of_value(node.value) for node in self.snapshot.nodes] + [len(self.snapshot.nodes)]
+        return [of_value(node.value) for node in self.snapshot.nodes if node.parent or node.kind is not Kind.OBJECT]
 
     def outcome(self, exit: Exit, construct: Construct, path: Path) -> Outcome:
         """Record how a path has ended. Variables that nothing reads again are left out."""

@@ -3,6 +3,7 @@
 import ast
 from typing import Any, TypeVar
 
+from jaxstable.flow import readings
 from jaxstable.flow.rewrite.syntax import call, constant, delayed, last_name, load, parameters, tuple_of
 from jaxstable.flow.session import RUNTIME
 
@@ -166,6 +167,8 @@ class Expressions(ast.NodeTransformer):
             return node
         if (fold := self._fold(node)) is not None:
             return fold
+        if readings.is_appended_conversion(node) and isinstance(inner := node.args[0], ast.Call):
+            return call("append_converted", at, self.visit(func), inner.func, self.visit(inner.args[0]))
         if isinstance(func, ast.Subscript) and not isinstance(func.slice, ast.Constant | ast.Slice | ast.Tuple):
             node.func = call("callee_item", at, self.visit(func.value), self._index(func.slice))
         before = self._in_message, self._in_output

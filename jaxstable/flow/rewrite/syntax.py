@@ -84,6 +84,11 @@ def class_definition(name: str, body: Statements) -> ast.ClassDef:
     return node
 
 
+def span_of(node: ast.stmt | ast.expr) -> tuple[tuple, tuple]:
+    """The line and column at which it starts, and those at which it ends."""
+    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+
 def last_name(node: ast.AST) -> str | None:
     """`c` for the expressions `c` and `a.b.c`."""
     if isinstance(node, ast.Name):

@@ -3,7 +3,7 @@
 from jaxstable.flow.paths import NEXT, Exit
 from jaxstable.flow.regions.branching import resolve
 from jaxstable.flow.runtime.branches import and_, assert_, assign, branch, chain, choose, finish, nothing, or_, sequence
-from jaxstable.flow.runtime.calls import callee, callee_item, format_with, rewritten
+from jaxstable.flow.runtime.calls import append_converted, callee, callee_item, format_with, rewritten
 from jaxstable.flow.runtime.exceptions import check_caught, context, exception, shown, written
 from jaxstable.flow.runtime.iterables import iterable
 from jaxstable.flow.runtime.loops import fold, for_loop, while_loop
@@ -26,7 +26,7 @@ __all__ = [
     "callee", "callee_item", "chain", "check_caught", "check_update", "choose", "compare", "concrete", "context",
     "exception", "exponent", "finish", "fold", "for_loop", "format_with", "item", "iterable", "not_", "nothing",
     "opposite", "or_", "power", "resolve", "rewritten", "sequence", "shown", "subject", "truth", "while_loop",
-    "written",
+    "append_converted", "written",
 ]  # fmt: skip
 
 BREAK = Exit("break")

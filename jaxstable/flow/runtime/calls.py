@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstable.capture import values
-from jaxstable.flow import failures, session
+from jaxstable.flow import failures, readings, session
 from jaxstable.flow.paths import Exit
 from jaxstable.flow.regions import branching
 from jaxstable.flow.regions.loop import Condition
@@ -133,6 +133,14 @@ def _isolated_call(construct: Construct, function: Callable, /, *args: object, *
         return Exit("return", rewritten(function)(*args, **kwargs))
 
     return branching.resolve(branching.isolate(construct, run, Scope([function], (args, kwargs)))).value
+
+
+def append_converted(at: At, append: Callable, convert: Callable, value: object) -> object:
+    """`items.append(float(value))`."""
+    if not readings.can_wait(append, convert, value):
+        return callee(at, append)(callee(at, convert)(value))
+    session.current().monitor.has_readings = True
+    return append(readings.Reading(convert, value))  # type: ignore[arg-type]
 
 
 def callee_item(at: At, container: Any, key: object) -> Callable:
