@@ -14,8 +14,8 @@ _REMEDY = (
 class HostLines:
     """The lines of one function, and of its helpers, that run on the host. Each has its reason and remedy."""
 
-    # Each is told of every call that takes host steps.
-    listeners: ClassVar[list[Callable[["HostLines"], None]]] = []
+    # While a `watch` block is open, it is told of every call that takes host steps.
+    listener: ClassVar[Callable[["HostLines"], None] | None] = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -27,8 +27,11 @@ class HostLines:
     def add(self, filename: str, line: int, reason: str) -> None:
         self.reasons.setdefault((filename, line), reason)
 
+    def in_order(self) -> list[tuple[str, int, str]]:
+        return sorted((filename, line, reason) for (filename, line), reason in self.reasons.copy().items())
+
     def __str__(self) -> str:
-        lines = [f"  {filename}:{line}: {reason}" for (filename, line), reason in sorted(self.reasons.items())]
+        lines = [f"  {filename}:{line}: {reason}" for filename, line, reason in self.in_order()]
         return "\n".join([f"{self.name} runs as compiled pieces, with these lines on the host between them:", *lines])
 
 

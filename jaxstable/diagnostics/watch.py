@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jaxstable import origins
 from jaxstable.cache import attribution
+from jaxstable.cache.reasons import HostLines
 from jaxstable.compat import events, frames, jits, traces
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.diagnostics import causes
@@ -33,6 +34,8 @@ class _Recorder:
             if not self._watches:
                 self._listening.callback(events.listen(self._on_phase))
                 self._listening.enter_context(jits.observing_slow_paths(self._around_dispatch))
+                HostLines.listener = self._on_host_call
+                self._listening.callback(setattr, HostLines, "listener", None)
             self._watches = {**self._watches, report: causes.Advisor()}
 
     def remove(self, report: Report) -> None:
@@ -56,6 +59,10 @@ class _Recorder:
             else:
                 advice = causes.TRANSFORMED if ours.is_transformed_hit else ours.function.explain()
                 report._add(call.site, ours.function.title, seconds, advice, compiled=True)
+
+    def _on_host_call(self, lines: HostLines) -> None:
+        for report in self._watches:
+            report._add_host_call(lines)
 
     @contextlib.contextmanager
     def _around_dispatch(self, function: Callable, jaxpr: ClosedJaxpr) -> Iterator[None]:
@@ -84,7 +91,8 @@ def recording(report: Report) -> Iterator[Report]:
 def watch() -> Iterator[Report]:
     """Record every XLA compile in the block, from plain JAX too and on any thread.
 
-    Printed, the report is a table of call sites by time lost, with what would help at each.
+    Printed, the report is a table of call sites by time lost, with what would help at each. The lines that
+    `cond_dispatch` and `stable_shard_map` ran on the host follow it.
 
     Example:
         >>> import jax

@@ -6,7 +6,9 @@ The stages, in the order in which a function meets them:
     runtime/    is what the rewritten code calls
     regions/    traces each path through a piece of code, and merges what the paths leave behind
     lowering/   joins the jaxprs of those paths into conds and loops
-    host/       cuts a finished program at its conds, where one executable will not do
+    cutting/    cuts a finished program at its conds, where one executable will not do
+    host/       runs a function that cannot be one program as Python, with compiled pieces between its host steps
 
-`transform` and `staging` connect them to the cache. The other modules here hold what all stages share.
+`transform` and `staging` connect them to the cache. `routing` chooses between one program (`whole`) and the host.
+The other modules here hold what all stages share.
 """

@@ -198,7 +198,8 @@ def _for_the_user(error: BaseException) -> BaseException:
     message = (
         f"{_users_line(error)}: {failures.NEEDS_SHAPE if is_about_shape else failures.NEEDS_VALUE}\n{jaxs_first_line}"
     )
-    converted = forms.new_exception(_also_a_refusal(type(error)), (message,), vars(error))
+    cls: type = type(error)
+    converted = forms.new_exception(_also_a_refusal(cls), (message,), vars(error))
     return converted.with_traceback(error.__traceback__)
 
 

@@ -9,7 +9,7 @@ from jaxstable.capture import values
 from jaxstable.compat import traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures
-from jaxstable.flow.host.executor import HostExecutor
+from jaxstable.flow.cutting.executor import HostExecutor
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.programs.program import Program
 from jaxstable.tracing.transform import Policy

@@ -1,4 +1,4 @@
-"""A loose guard for the calls that take host steps: it looks only at their flags, and at what kinds of thing they get."""
+"""A loose guard for the calls that take host steps: it looks only at their flags and at the types of what they get."""
 
 from collections.abc import Iterator
 

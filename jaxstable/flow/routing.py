@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxstable import errors
+from jaxstable import errors, origins
 from jaxstable.cache.reasons import HostLines
 from jaxstable.cache.runner import Runner
 from jaxstable.capture.calls import Call, Keywords
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
     from jaxstable.flow.route import Route
     from jaxstable.flow.transform import Flow
-    from jaxstable.flow.whole import Habits
+    from jaxstable.flow.whole import Habits, WholeTrial
 
 
 class FlowRunner(Runner):
@@ -60,7 +60,7 @@ class FlowRunner(Runner):
     def _on_host(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
         host, counts = self._host or self._new_host(), self.function.counts
         traces_before, compiles_before = host.traces, host.compiles
-        for listener in HostLines.listeners:
+        if (listener := HostLines.listener) is not None:
             listener(self.function.host_lines)
         try:
             return host.run(fun, args, kwargs)
@@ -98,25 +98,22 @@ class FlowRunner(Runner):
             failure = error
         else:
             return self.transform.call_inline(call) if compiled is None else self._run(compiled.invocation, True)
-        return self._after_failure(call, trial, failure)
-
-    def _after_failure(self, call: Call, trial: Any, failure: Exception) -> Any:
-        """The trial has left no mark, so the call starts from the beginning."""
-        from jaxstable import origins
-        from jaxstable.flow import route
-
-        def take_this_route() -> None:
-            self._route = route.Route.like(trial.snapshot, self._route)
-            reason = str(failure).partition("\n")[0]
-            if not isinstance(failure, ControlFlowError):
-                reason = f"under a trace, this raises {type(failure).__name__}: {reason}"
-            site = (origins.sites_of(failure) or [origins.user_site()])[-1]
-            (self._host or self._new_host()).note(reason, site)
-
+        # The trial has left no mark, so the call starts from the beginning.
         if isinstance(failure, ControlFlowError):
-            take_this_route()
+            self._route_to_host(trial, failure)
             return self._on_host(*call)
         # Most likely the error is the user's own, and pieces would only delay it.
         result = self._on_host(*call) if self.transform.is_mapped else call.run()
-        take_this_route()
+        self._route_to_host(trial, failure)
         return result
+
+    def _route_to_host(self, trial: WholeTrial, failure: Exception) -> None:
+        """Send later calls like this one there without a trial, and keep the reason for `explain()`."""
+        from jaxstable.flow.route import Route
+
+        self._route = Route.like(trial.snapshot, self._route)
+        reason = str(failure).partition("\n")[0]
+        if not isinstance(failure, ControlFlowError):
+            reason = f"under a trace, this raises {type(failure).__name__}: {reason}"
+        site = (origins.sites_of(failure) or [origins.user_site()])[-1]
+        (self._host or self._new_host()).note(reason, site)

@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from jaxstable.capture import values
 from jaxstable.compat import equations, primitives, traces
 from jaxstable.compat.classes import Atom, Aval, Equation, Literal, Var
-from jaxstable.flow.host.segments import MeshLayout, Run, Segment, Segments, is_decided_on_host, needed_by
+from jaxstable.flow.cutting.segments import MeshLayout, Run, Segment, Segments, is_decided_on_host, needed_by
 from jaxstable.programs import jaxprs
 from jaxstable.programs.program import Program
 from jaxstable.programs.running import same_on_every_process
