@@ -26,6 +26,9 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
 
+    def only_build(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
+        return builders[0].build((executor(*operands),) if is_single else executor(*operands), given)
+
     def execute(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
         if policy is not None and may_run_eagerly and policy.runs_eagerly(operands):
             return transform.call(Call(fun, args, kwargs))
@@ -40,7 +43,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
             writes.require_allowed(outputs, given)
         return builders[chosen].build(outputs, given)
 
-    return execute
+    return only_build if policy is None and writes is None else execute
 
 
 def attribute_writes(results: Results, is_piece: bool) -> AttributeWrites | None:

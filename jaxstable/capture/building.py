@@ -15,6 +15,13 @@ _Task: TypeAlias = New | Write | Append
 _DISCARDED = 0  # the place that receives the result of an action which has none
 
 
+def picker(positions: Sequence[int]) -> Callable[[Any], Any]:
+    """An `itemgetter` that gives a sequence for any number of positions, and not only for two or more."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
+
+
 class Builder:
     """Builds one template any number of times.
 
@@ -42,18 +49,17 @@ class Builder:
         self._result = self._place(template.result)
 
     def build(self, leaves: Iterable[object], given: Sequence[object] = ()) -> Any:
-        return self._run(leaves, given)[self._result]
-
-    def build_and_list(self, leaves: Iterable[object]) -> tuple[Any, dict[New, Any]]:
-        """The result, and the object that was made for each `New`."""
-        values = self._run(leaves, ())
-        return values[self._result], {new: values[self._places[new]] for new in self._new}
-
-    def _run(self, leaves: Iterable[object], given: Sequence[object]) -> list[object]:
         values = [*self._start, *leaves, *given[::-1]]
         for function, get_arguments, destination in self._actions:
             values[destination] = function(*get_arguments(values))
-        return values
+        return values[self._result]
+
+    def build_and_list(self, leaves: Iterable[object]) -> tuple[Any, dict[New, Any]]:
+        """The result, and the object that was made for each `New`."""
+        values = [*self._start, *leaves]
+        for function, get_arguments, destination in self._actions:
+            values[destination] = function(*get_arguments(values))
+        return values[self._result], {new: values[self._places[new]] for new in self._new}
 
     def _place(self, part: Part) -> int:
         if isinstance(part, Leaf):
@@ -64,9 +70,7 @@ class Builder:
 
     def _add(self, function: Callable, arguments: Iterable[Part], destination: int = _DISCARDED) -> None:
         places = [self._place(part) for part in arguments]
-        # `itemgetter` gives a sequence only for two places or more.
-        get_arguments = operator.itemgetter(*places) if len(places) > 1 else lambda values: [values[n] for n in places]
-        self._actions.append((function, get_arguments, destination))
+        self._actions.append((function, picker(places), destination))
 
     def _add_task(self, task: _Task) -> None:
         steps = tuple(task.parts)

@@ -7,12 +7,6 @@ from jax._src import source_info_util, traceback_util
 
 from jaxstable.origins import is_jax_file, is_library_file
 
-# Python needed the value of a tracer, as `float` and NumPy do. `bool` has a subclass of its own.
-CONVERSION_ERRORS = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 # `UnexpectedTracerError` and the conversion errors are all kinds of the first.
 TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 

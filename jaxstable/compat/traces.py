@@ -1,6 +1,6 @@
 """The running transformations, their tracers, and the types of values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 from jax._src import core
@@ -9,12 +9,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxstable.compat.classes import ArrayImpl, Aval, KeyArray, Trace
 
-is_top_level: Callable[[], bool] = core.trace_state_clean
 # The attribute of a concrete array that holds its abstract value. JAX interns those, so they compare by identity.
 AVAL_ATTRIBUTE = "aval"
 
 _DIFFERENTIATING = (ad.JVPTrace, ad.LinearizeTrace)
 _BATCHING = batching.BatchTrace
+
+
+def is_top_level() -> bool:
+    """`core.trace_state_clean`, which takes six Python frames to say yes."""
+    is_plain = core.trace_state_strong_ref.value is core.eval_trace and core.axis_env_state.value is core.top_axis_env
+    return is_plain or core.trace_state_clean()
 
 
 def current_trace() -> Trace:

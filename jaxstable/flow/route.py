@@ -20,7 +20,8 @@ class Route:
 
     def __init__(self, checks: dict[Source, _Check]) -> None:
         self._checks = checks
-        self._guard = generate(Plan(tuple(checks.values()), {}), []).check
+        # Given `bool` as what to call if all checks pass, the guard then returns False.
+        self.guard = generate(Plan(tuple(checks.values()), {}), []).check
 
     @classmethod
     def like(cls, snapshot: Snapshot | None, earlier: "Route | None") -> "Route":
@@ -37,7 +38,7 @@ class Route:
         return cls(checks)
 
     def matches(self, fun: object, args: tuple, kwargs: Keywords) -> bool:
-        return self._guard(fun, args, kwargs, bool) is False  # a guard that passes calls `bool()`
+        return self.guard(fun, args, kwargs, bool) is False
 
 
 def _is_same(check: _Check, other: _Check | None) -> bool:

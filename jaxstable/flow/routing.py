@@ -52,7 +52,7 @@ class FlowRunner(Runner):
     def _call_on_host(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
         """The fast route of a function that has never compiled whole."""
         route = self._route
-        if route is not None and traces.is_top_level() and route.matches(fun, args, kwargs):
+        if route is not None and traces.is_top_level() and route.guard(fun, args, kwargs, bool) is False:
             return self._on_host(fun, args, kwargs)
         self._route_to(self._call_recent)
         return self._search(Call(fun, args, kwargs))

@@ -39,9 +39,8 @@ def any_traceback_filtering(request):
 
 
 @pytest.mark.parametrize("convert", [bool, int, float, range, np.asarray, lambda n: n.item()])
-def test_asking_for_the_value_of_a_tracer_is_a_conversion_error(convert):
+def test_asking_for_the_value_of_a_tracer_is_a_tracer_error(convert):
     error = error_when_traced(lambda n: convert(n))
-    assert isinstance(error, error_kinds.CONVERSION_ERRORS)
     assert isinstance(error, error_kinds.TRACER_ERRORS)
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 ARRAY = Step(SLOT, "array")
 _READERS = ("item", "tolist", "tobytes")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
 
 
 class Layout(NamedTuple):
@@ -33,7 +35,7 @@ class Block:
     __array_priority__ = 1000  # so that NumPy leaves its operators to ours
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, host: "MeshHost", array: jax.Array, layout: Layout) -> None:
+    def __init__(self, host: "MeshHost", layout: Layout, array: jax.Array) -> None:
         self.host = host
         self.array = array
         self.layout = layout
@@ -46,7 +48,7 @@ class Block:
         if name in _READERS:
             return getattr(self.host.read(self), name)
         if name == "block_until_ready":
-            return lambda: Block(self.host, self.array.block_until_ready(), self.layout)
+            return lambda: Block(self.host, self.layout, self.array.block_until_ready())
         if name == "at":
             return _At(self, None)
         if name.startswith("_") or not hasattr(self.array, name):
@@ -103,21 +105,7 @@ def _reader(name: str) -> Callable:
     return lambda self, *args, **kwargs: getattr(self.host.read(self), name)(*args, **kwargs)
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in (*_ARITHMETIC, *_BITWISE):
     setattr(Block, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
     setattr(Block, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), is_reflected=True))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "getitem"):
@@ -134,8 +122,7 @@ class BlockForm(forms.FixedForm):
     layout: Layout
 
     def maker(self, steps: forms.Steps) -> Callable[..., object]:
-        host, layout = self.host, self.layout
-        return lambda array: Block(host, array, layout)
+        return functools.partial(Block, self.host, self.layout)
 
 
 def local(block: Block, array: jax.Array) -> jax.Array:

@@ -87,6 +87,8 @@ class MeshHost(Host):
         self.transform = _MeshPieces(self)
         self._single_calls: dict[str, PieceRunner] = {}  # by the name of the function
         self._relayouts: dict[Hashable, Callable] = {}
+        self._plain_layouts: dict[int, Sequence[Layout | None]] = {}  # by the number of arguments
+        self._result_layout = Layout(wrapper.out_shardings)  # of a block that can be the result as it is
 
     def mesh(self) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
         return self.wrapper.map_options["mesh"] or jax.sharding.get_abstract_mesh()
@@ -104,13 +106,25 @@ class MeshHost(Host):
             return originals.shard_map(
                 fun, in_specs=wrapper.in_shardings, out_specs=wrapper.out_shardings, **wrapper.map_options
             )(*args)
-        local = list(args)
-        for position, prefix in shardings.of_arguments(wrapper, args).items():
-            local[position] = shardings.map_leaves(self._entered, prefix, args[position], "in_specs")
-        result = body(*local)
-        if type(result) is Block and result.layout == (wrapper.out_shardings, False):
+        # The usual call passes only arrays, each with a spec of its own, and cannot afford a walk over pytrees.
+        local = []
+        for arg, layout in zip(args, self._plain_layouts.get(len(args), ())):
+            if type(arg) is not ArrayImpl:
+                break
+            local.append(arg if layout is None else Block(self, layout, arg))
+        result = body(*local) if len(local) == len(args) else body(*self._local_arguments(args))
+        if type(result) is Block and result.layout == self._result_layout:
             return result.array
         return shardings.map_leaves(self._left, wrapper.out_shardings, result, "out_specs")
+
+    def _local_arguments(self, args: tuple) -> list[object]:
+        local = list(args)
+        for position, prefix in shardings.of_arguments(self.wrapper, args).items():
+            local[position] = shardings.map_leaves(self._entered, prefix, args[position], "in_specs")
+        is_inferred = any(spec is INFER_SPECS for spec in jax.tree.leaves(self.wrapper.in_shardings))
+        if not is_inferred and all(type(arg) is ArrayImpl for arg in args):
+            self._plain_layouts[len(args)] = [each.layout if type(each) is Block else None for each in local]
+        return local
 
     def _entered(self, leaf: Any, spec: Shardings) -> object:
         if type(leaf) is not ArrayImpl and not values.is_array(leaf):
@@ -123,7 +137,7 @@ class MeshHost(Host):
                 return leaf
             leaf = jnp.asarray(leaf)
         spec = jax.typeof(leaf).sharding.spec if spec is INFER_SPECS else spec
-        return Block(self, leaf, Layout(spec)) if spec is not None and _axes_of(spec) else leaf
+        return Block(self, Layout(spec), leaf) if spec is not None and _axes_of(spec) else leaf
 
     def _left(self, leaf: Any, spec: Shardings) -> object:
         if type(leaf) is Block:

@@ -4,24 +4,17 @@ Each separate one is a transfer, which costs a third of a small call. Floats tha
 """
 
 import array
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from jaxstable.capture import values
+from jaxstable.capture.building import picker
 from jaxstable.programs import jaxprs
 from jaxstable.programs.program import Program
 
 _REPEATS_BEFORE_PLACING = 4  # as placing them costs more than passing them once
-
-
-def picker(positions: Sequence[int]) -> Callable[[tuple], tuple]:
-    """An `itemgetter` that gives a tuple for any number of positions."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def executor(program: Program, operands: Sequence[object]) -> Callable:

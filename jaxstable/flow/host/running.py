@@ -14,9 +14,10 @@ from jaxstable import origins
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import Reason
 from jaxstable.capture import objects, values
+from jaxstable.capture.building import picker
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat.classes import ArrayImpl
-from jaxstable.flow.host import form, packing
+from jaxstable.flow.host import form
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
 from jaxstable.flow.host.sites import Site
 from jaxstable.flow.host.steps import HOST
@@ -100,7 +101,8 @@ class Host:
                 return self.without_form(function)
             closure = found.arrange(found.own_cells + (function.__closure__ or ()))
             converted = FunctionType(found.code, function.__globals__, None, function.__defaults__, closure)
-            converted.__kwdefaults__ = function.__kwdefaults__
+            if function.__kwdefaults__:
+                converted.__kwdefaults__ = function.__kwdefaults__
             return converted
         if cls is type:
             return _QUICK.get(function, function)
@@ -140,7 +142,7 @@ class Host:
         for position, start in enumerate(found.starts):
             sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position, None)).run)
         names = [HOST, form.SITES, *code.co_freevars]
-        arrange = packing.picker([names.index(name) for name in found.code.co_freevars])
+        arrange = picker([names.index(name) for name in found.code.co_freevars])
         own_cells = types.CellType(self), types.CellType(sites)
         return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code))
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jaxstable import origins
 from jaxstable.capture import objects
+from jaxstable.capture.building import picker
 from jaxstable.capture.sources import CONTENTS
 from jaxstable.capture.values import MISSING
-from jaxstable.flow.host import excerpts, packing
+from jaxstable.flow.host import excerpts
 from jaxstable.flow.host.form import HostForm, Start
 from jaxstable.flow.host.pieces import Declined, NoArrayWork, PieceRunner, WouldRaise
 from jaxstable.flow.host.planning import Planner
@@ -109,7 +110,7 @@ class Site:
 
     def _new_piece(self, stop: int, names: Sequence[str]) -> _Piece:
         code, inputs, outputs = excerpts.make(self._form, self._start, stop)
-        pick = packing.picker([names.index(name) for name in inputs])
+        pick = picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
         return _Piece(runner.call, code, pick, [names.index(name) for name in outputs], stop, runner)
 
