@@ -26,16 +26,19 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
 
-    def only_build(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
-        return builders[0].build((executor(*operands),) if is_single else executor(*operands), given)
+    make = builders[0].only_step
+
+    def only_make(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
+        return make(executor(*operands))  # type: ignore[misc]
 
     def execute(fun: object, args: tuple, kwargs: Keywords, given: tuple, *operands: object) -> object:
-        if policy is not None and may_run_eagerly and policy.runs_eagerly(operands):
+        is_top_level = (policy is None and writes is None) or traces.is_top_level()
+        if not is_top_level and policy is not None and may_run_eagerly and policy.runs_eagerly(operands):
             return transform.call(Call(fun, args, kwargs))
         outputs = (executor(*operands),) if is_single else executor(*operands)
-        is_transformed = writes is not None and not traces.is_top_level()
+        is_transformed = writes is not None and not is_top_level
         chosen = 0
-        if policy is not None:
+        if policy is not None and outputs[0] is not None:
             may_rerun = can_rerun and not is_transformed
             rerun = (lambda: transform.call(Call(fun, args, kwargs))) if may_rerun else None
             chosen = policy.select(outputs[0], rerun, has_writes=writes is not None)
@@ -43,7 +46,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
             writes.require_allowed(outputs, given)
         return builders[chosen].build(outputs, given)
 
-    return only_build if policy is None and writes is None else execute
+    return only_make if make and is_single and policy is None else execute
 
 
 def attribute_writes(results: Results, is_piece: bool) -> AttributeWrites | None:

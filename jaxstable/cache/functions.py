@@ -45,7 +45,7 @@ class CacheInfo(NamedTuple):
 
 @dataclasses.dataclass
 class Counts:
-    """Each of these only grows.
+    """What has become of the calls of one function.
 
     A guard leaves shardings to JAX, so a call that it has passed, or that found its program, may compile after all.
     """
@@ -58,6 +58,21 @@ class Counts:
     host_calls: int = 0  # that took host steps. Of those:
     host_calls_retraced: int = 0  # traced some piece, and compiled none
     host_calls_compiled: int = 0
+    latest_retraced: int = 0  # the numbers of the latest calls to be counted as such
+    latest_compiled: int = 0
+
+    def note_piece(self, is_compiled: bool) -> None:
+        """A piece was traced. Its call counts once, however many pieces it needs."""
+        call = self.host_calls
+        if call == self.latest_compiled:
+            return
+        if is_compiled:
+            self.host_calls_retraced -= call == self.latest_retraced
+            self.host_calls_compiled += 1
+            self.latest_compiled = call
+        elif call != self.latest_retraced:
+            self.host_calls_retraced += 1
+            self.latest_retraced = call
 
     @property
     def compiles(self) -> int:

@@ -47,6 +47,9 @@ class Builder:
                 for task in tasks:
                     self._add_task(task)
         self._result = self._place(template.result)
+        # If the whole build is to make the result from the first leaf, the function that does so.
+        is_one_step = len(self._actions) == 1 and not template.writes and used[1:] == [Leaf(0)]
+        self.only_step = self._actions[0][0] if is_one_step else None
 
     def build(self, leaves: Iterable[object], given: Sequence[object] = ()) -> Any:
         values = [*self._start, *leaves, *given[::-1]]

@@ -245,6 +245,21 @@ def numpy_differs(array: np.ndarray, saved: np.ndarray) -> bool:
     return not np.array_equal(flat, before)
 
 
+_POLLS = range(200)  # some tens of microseconds
+
+
+def read_scalar(array: Any) -> Any:
+    """The value of a concrete scalar. On the CPU, `np.asarray` reads it five times as fast as `float` and its kin do.
+
+    A small program ends sooner than a sleeping thread wakes, so this polls for a moment before it waits.
+    """
+    is_ready = array.is_ready
+    for _ in _POLLS:
+        if is_ready():
+            break
+    return np.asarray(array).item()
+
+
 def read_integer(array: jax.Array) -> int:
     """`int(array)`, which on the CPU takes six times as long."""
     return int(np.asarray(array))

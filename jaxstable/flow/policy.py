@@ -43,8 +43,6 @@ class FlowPolicy(Policy):
         return program.variants[HostExecutor]
 
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
-        if traces.is_top_level():
-            return False
         if self._is_host_mode and is_staged():
             raise ControlFlowError(
                 f'{origins.user_site()}: mode="host" reads each predicate on the host, so it needs concrete inputs, '
@@ -53,9 +51,7 @@ class FlowPolicy(Policy):
         # Reverse mode cannot go through a while_loop, and would say so only after this call has returned.
         return self._needs_python_loop and not is_staged() and any(map(values.is_tracer, operands))
 
-    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
-        if selector is None:
-            return 0
+    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
         if values.is_tracer(selector):
             if self._result_count > 1:
                 raise ControlFlowError(f"{self._difference} {ONE_SHAPE}, or call it outside jit, vmap and scan.")

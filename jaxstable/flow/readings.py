@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxstable.capture import layouts, values
 from jaxstable.capture.sources import SLOT, Step
@@ -42,7 +41,7 @@ def can_wait(append: Any, convert: object, value: object) -> bool:
 
 
 def _remake(_: object, convert: type, array: jax.Array) -> object:
-    return Reading(convert, array) if values.is_tracer(array) else convert(np.asarray(array).item())
+    return Reading(convert, array) if values.is_tracer(array) else convert(values.read_scalar(array))
 
 
 layouts.COMPOSITES[Reading] = layouts.Composite((_CONVERT, _ARRAY), _remake)

@@ -51,25 +51,19 @@ class FlowRunner(Runner):
 
     def _call_on_host(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
         """The fast route of a function that has never compiled whole."""
-        route = self._route
-        if route is not None and traces.is_top_level() and route.guard(fun, args, kwargs, bool) is False:
-            return self._on_host(fun, args, kwargs)
+        route, host = self._route, self._host
+        is_usual = route is not None and HostLines.listener is None and traces.is_top_level()
+        if is_usual and route.guard(fun, args, kwargs, bool) is False:  # type: ignore[union-attr]
+            self.function.counts.host_calls += 1
+            return host.run(fun, args, kwargs)  # type: ignore[union-attr]
         self._route_to(self._call_recent)
         return self._search(Call(fun, args, kwargs))
 
     def _on_host(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
-        host, counts = self._host or self._new_host(), self.function.counts
-        traces_before, compiles_before = host.traces, host.compiles
+        self.function.counts.host_calls += 1
         if (listener := HostLines.listener) is not None:
             listener(self.function.host_lines)
-        try:
-            return host.run(fun, args, kwargs)
-        finally:
-            counts.host_calls += 1
-            if host.compiles != compiles_before:
-                counts.host_calls_compiled += 1
-            elif host.traces != traces_before:
-                counts.host_calls_retraced += 1
+        return (self._host or self._new_host()).run(fun, args, kwargs)
 
     # These import what they need at first use, like all that only a miss needs.
 
@@ -111,9 +105,9 @@ class FlowRunner(Runner):
         """Send later calls like this one there without a trial, and keep the reason for `explain()`."""
         from jaxstable.flow.route import Route
 
-        self._route = Route.like(trial.snapshot, self._route)
         reason = str(failure).partition("\n")[0]
         if not isinstance(failure, ControlFlowError):
             reason = f"under a trace, this raises {type(failure).__name__}: {reason}"
         site = (origins.sites_of(failure) or [origins.user_site()])[-1]
         (self._host or self._new_host()).note(reason, site)
+        self._route = Route.like(trial.snapshot, self._route)

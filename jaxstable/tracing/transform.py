@@ -30,10 +30,10 @@ class Policy:
         raise NotImplementedError
 
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
-        """Whether to call the plain function instead of the program."""
+        """Under a transformation: whether to call the plain function instead of the program."""
         raise NotImplementedError
 
-    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
+    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
         """The position of the ending. `rerun` calls the plain function, if that is harmless."""
         raise NotImplementedError
 

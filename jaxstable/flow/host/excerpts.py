@@ -6,7 +6,7 @@ Being a closure, it is cached like any other: lists and objects are the caller's
 import ast
 import copy
 import types
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jaxstable.flow.host.form import HostForm, Start
 from jaxstable.flow.host.steps import RESULT, TEMPORARY, Step
@@ -16,10 +16,11 @@ from jaxstable.flow.rewrite.syntax import Statements, assign, load
 from jaxstable.flow.session import RUNTIME
 
 BEFORE = f"{RUNTIME}before_"  # and the name of a variable that the steps both read and assign
+_EXIT_TEST = f"{RUNTIME}exit_test"
 
 
 class Excerpt(NamedTuple):
-    """The function returns a tuple, with one item for each of `outputs`."""
+    """The function returns the value of the only one of `outputs`, or else a tuple of them all."""
 
     code: types.CodeType
     inputs: list[str]  # the variable behind each of its cells
@@ -31,16 +32,21 @@ def make(form: HostForm, start: Start, stop: int) -> Excerpt:
     sequence, unit = start.sequence, start.sequence.unit
     steps = sequence.steps[start.position : stop]
     body, pending = _nested_again(steps)
+    also_live: set[str] = set()
+    if stop <= len(sequence.steps) and (exit_at := exit_among(steps)):
+        body, pending[steps[exit_at].exit_test or ""] = _skipping_after_exit(steps, exit_at), load(_EXIT_TEST)
+        also_live.update(sequence.live_after(start.position + exit_at - 1))
     assigned = liveness.assigned([*body, *pending.values()]) - unit.globals
     if stop > len(sequence.steps):
-        outputs, body = [RESULT], _returning_tuples([*body, ast.Return(None)])
+        outputs, body = [RESULT], [*body, ast.Return(None)]
     else:
-        live = {name for name in sequence.live_after(stop - 1) if name in unit.locals} | _open_temporaries(steps)
+        live = (unit.locals & (also_live | sequence.live_after(stop - 1))) | _open_temporaries(steps)
         variables = sorted((assigned - unit.shared) & live)
         variables = [name for name in variables if name not in pending]
         outputs = [*pending, *variables]
-        results = syntax.tuple_of([*pending.values(), *map(load, variables)])
-        body.append(ast.copy_location(ast.Return(results), steps[-1].in_piece))
+        results = [*pending.values(), *map(load, variables)]
+        returned = results[0] if len(results) == 1 else syntax.tuple_of(results)
+        body.append(ast.copy_location(ast.Return(returned), steps[-1].in_piece))
     rebound = sorted((assigned - unit.shared) & Liveness(body).at_start)
     declarations = syntax.declarations(unit.globals, assigned & unit.shared)
     body = [*declarations, *(assign(name, load(BEFORE + name)) for name in rebound), *body]
@@ -51,6 +57,21 @@ def make(form: HostForm, start: Start, stop: int) -> Excerpt:
     code = definitions.compile_in_place(function, around, form.original, form.definition)
     convert.remember(code, form.definition._replace(node=function))
     return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs)
+
+
+def exit_among(steps: list[Step]) -> int | None:
+    return next((position for position, step in enumerate(steps) if step.exit_test), None)
+
+
+def _skipping_after_exit(steps: list[Step], exit_at: int) -> Statements:
+    """The steps after the exit end with a statement, and so leave nothing pending."""
+    branch, name = cast(ast.If, steps[exit_at].in_piece), steps[exit_at].exit_test or ""
+    before, pending = _nested_again(steps[:exit_at])
+    after, _ = _nested_again(steps[exit_at + 1 :])
+    is_negated = isinstance(branch.test, ast.UnaryOp)
+    stays = load(_EXIT_TEST) if is_negated else ast.UnaryOp(ast.Not(), load(_EXIT_TEST))
+    added = [assign(_EXIT_TEST, pending[name]), ast.If(stays, after, [])]
+    return [*before, *(ast.copy_location(statement, branch) for statement in added)]
 
 
 def _open_temporaries(steps: list[Step]) -> liveness.Names:
@@ -79,10 +100,3 @@ def _nested_again(steps: list[Step]) -> tuple[Statements, dict[str, ast.expr]]:
         else:
             pending[step.temporary] = statement.value
     return body, pending
-
-
-def _returning_tuples(body: Statements) -> Statements:
-    for node in liveness.walk_scope(body):
-        if isinstance(node, ast.Return):
-            node.value = syntax.tuple_of([node.value or syntax.constant(None)])
-    return body

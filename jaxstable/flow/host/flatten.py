@@ -23,6 +23,7 @@ from jaxstable.flow.session import RUNTIME
 Syntax = TypeVar("Syntax", bound=ast.AST)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_BOOL_TESTS = ((ast.Is(), True), (ast.IsNot(), False))
 # Gives the definition of a nested function in the host's form, from its plain one and the variables around it.
 Nest = Callable[[ast.FunctionDef, liveness.Names], ast.FunctionDef]
 
@@ -34,7 +35,11 @@ def _host(name: str, argument: ast.expr) -> ast.expr:
 def _truth(test: ast.expr) -> ast.expr:
     if isinstance(test, ast.UnaryOp):
         return ast.UnaryOp(test.op, _truth(test.operand))
-    return _host("truth", test)
+    if not isinstance(test, ast.Name):
+        return _host("truth", test)
+    # `test is True or (test is not False and truth(test))`, which saves a call for a plain bool.
+    is_true, is_other = (ast.Compare(test, [op], [constant(value)]) for op, value in _BOOL_TESTS)
+    return ast.BoolOp(ast.Or(), [is_true, ast.BoolOp(ast.And(), [is_other, _host("truth", test)])])
 
 
 def _changed(node: Syntax, **fields: object) -> Syntax:

@@ -22,7 +22,7 @@ from jaxstable.flow.rewrite.syntax import Statements, assign, constant, load, st
 from jaxstable.flow.session import RUNTIME
 
 SITES = f"{RUNTIME}sites"
-_FRAME, _SITE = f"{RUNTIME}frame", f"{RUNTIME}site"
+_FRAME, _SITE, _UNUSED = f"{RUNTIME}frame", f"{RUNTIME}site", f"{RUNTIME}unused"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _START_PIECES = (Role.LOAD, Role.COMPUTE, Role.COMPOUND)
 
@@ -43,19 +43,19 @@ class HostForm(NamedTuple):
     definition: Definition
 
 
-def of(function: types.FunctionType) -> HostForm | None:
+def of(function: types.FunctionType, is_mapped: bool) -> HostForm | None:
     """None if the function must run as it is."""
     code = function.__code__
     found = None if code.co_flags & _ASYNC else convert.definition_of(function)
-    return None if found is None else _compile(code, found)
+    return None if found is None else _compile(code, found, is_mapped)
 
 
 @functools.lru_cache(1024)
-def _compile(code: types.CodeType, found: Definition) -> HostForm | None:
+def _compile(code: types.CodeType, found: Definition, is_mapped: bool) -> HostForm | None:
     variables = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     if found.class_name and any(name.startswith(f"_{found.class_name.lstrip('_')}__") for name in variables):
         return None  # its private variables have other names in the source
-    writer = _Writer()
+    writer = _Writer(is_mapped)
     try:
         function = writer.function(_prepared(found.node, code), frozenset(code.co_freevars))
         new = definitions.compile_in_place(function, [HOST, SITES, *code.co_freevars], code, found)
@@ -85,8 +85,9 @@ def may_return_in_a_piece(sequence: Sequence) -> bool:
 class _Writer(ast.NodeTransformer):
     """Puts the code of each sequence in the place of its hole."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_mapped: bool) -> None:
         self.starts: list[Start] = []
+        self._is_mapped = is_mapped  # so that devices may take an exit apart, which only a piece can follow
         self._depth = 0
 
     def function(self, node: ast.FunctionDef, outer_variables: liveness.Names) -> ast.FunctionDef:
@@ -114,7 +115,11 @@ class _Writer(ast.NodeTransformer):
         for position, step in enumerate(sequence.steps):
             body = self.generic_visit(ast.Module(step.on_host, [])).body  # type: ignore[attr-defined]
             is_due: list[ast.expr] = [ast.Compare(load(done), [ast.LtE()], [constant(position)])] if may_be_done else []
-            if step.role in _START_PIECES:
+            if step.exit_test and not self._is_mapped:
+                # Python always takes this step. No piece starts here, but its site says why to `explain()`.
+                visit = self._no_piece_runs(Start(sequence, position), _UNUSED)
+                is_due, body = [], [_on_first_line(ast.Expr(visit), step.in_piece), *body]
+            elif step.role in _START_PIECES:
                 is_due.append(self._no_piece_runs(Start(sequence, position), done))
                 may_be_done = True
             elif step.role is Role.HOST and not may_return_in_a_piece(sequence):

@@ -188,8 +188,8 @@ class MeshHost(Host):
         raise refusal
 
     def apply(self, function: Callable, /, *args: object, **kwargs: object) -> Any:
-        def single_call() -> tuple:
-            return (function(*args, **kwargs),)
+        def single_call() -> object:
+            return function(*args, **kwargs)
 
         if not traces.has_concrete_values():
             raise ControlFlowError(
@@ -200,7 +200,7 @@ class MeshHost(Host):
         if name not in self._single_calls:
             self._single_calls[name] = self.new_runner(single_call.__code__, may_decline=False)
         try:
-            return self._single_calls[name].call(single_call)[0]
+            return self._single_calls[name].call(single_call)
         except WouldRaise as signal:
             raise signal.error or signal from None
 

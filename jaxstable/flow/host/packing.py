@@ -20,7 +20,7 @@ _REPEATS_BEFORE_PLACING = 4  # as placing them costs more than passing them once
 def executor(program: Program, operands: Sequence[object]) -> Callable:
     """Takes what the program takes. `operands` show which of those are Python floats."""
     positions = tuple(position for position, operand in enumerate(operands) if type(operand) is float)
-    if not positions:
+    if len(positions) < 2:  # a NumPy array costs more than one float
         return program.jitted
     if positions not in program.variants:
         program.variants[positions] = _packed(program, positions)

@@ -139,9 +139,7 @@ class _PiecePolicy(FlowPolicy):
             raise WouldRaise
         return False
 
-    def select(self, selector: jax.Array | None, rerun: Callable[[], object] | None, has_writes: bool) -> int:
-        if selector is None:
-            return 0
+    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
         if values.is_tracer(selector):
             raise WouldRaise
         if (position := values.read_integer(selector)) < 0:

@@ -79,6 +79,10 @@ class Planner:
         may_return = is_mapped and limit > len(sequence.steps) and may_return_in_a_piece(sequence)
         work: dict[int, _Work] = {}
         for position, step in enumerate(sequence.steps[first:limit], first):
+            if position > first and step.exit_test and not is_mapped:
+                if position - 1 in work and (stop := self._stop_past_exit(position, limit)):
+                    return Plan(stop)
+                break
             if position > first and not is_mapped and self._is_part_of_a_reading(step):
                 self._values.update(dict.fromkeys(liveness.assigned([step.in_piece]), _Unknown.ANY))
                 if step.ends_statement and max(work, default=first) >= self._first_of(step.statement):
@@ -101,6 +105,26 @@ class Planner:
                 return Plan(len(sequence.steps) + 1)
         is_worth_it = bool(work) and (is_mapped or list(work.values()) != [_Work.OPERATOR])
         return Plan(max(work) + 1 if is_worth_it else 0)
+
+    def _stop_past_exit(self, exit_at: int, limit: int) -> int:
+        """The end of the statements after an exit that only give new arrays to variables. 0 if they do no work."""
+        sequence, before = self._start.sequence, dict(self._values)
+        stop, has_work, assigned = 0, False, set[str]()
+        for position, step in enumerate(sequence.steps[exit_at + 1 : limit], exit_at + 1):
+            inside = liveness.walk_scope([step.statement])
+            if any(map(_may_write, inside)) or normalize.can_exit(step.in_piece):
+                break
+            try:
+                has_work |= self._step(step, may_return=False) in (_Work.OPERATOR, _Work.ARRAYS)
+            except _HostStep:
+                break
+            assigned |= liveness.assigned([step.statement])
+            if step.ends_statement and has_work:
+                live = sequence.live_after(position) | sequence.live_after(exit_at - 1) | sequence.unit.shared
+                # If the exit is taken, each must keep what it has.
+                if all(name in before and not _is_python(before[name]) for name in assigned & live):
+                    stop, has_work = position + 1, False
+        return stop
 
     def _first_of(self, statement: ast.stmt) -> int:
         return next(n for n, step in enumerate(self._start.sequence.steps) if step.statement is statement)
@@ -274,6 +298,11 @@ def _attribute(owner: object, name: str) -> object:
     if found is MISSING or runs_code or objects.overrides(type(owner), "__getattribute__"):
         return _Unknown.ANY
     return getattr(owner, name)
+
+
+def _may_write(node: ast.AST) -> bool:
+    is_place = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+    return is_place or isinstance(node, ast.Expr)
 
 
 def _only_returns(statement: ast.stmt) -> bool:

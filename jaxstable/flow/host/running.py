@@ -8,7 +8,6 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxstable import origins
 from jaxstable.cache.functions import FunctionCache
@@ -16,6 +15,7 @@ from jaxstable.cache.reasons import Reason
 from jaxstable.capture import objects, values
 from jaxstable.capture.building import picker
 from jaxstable.capture.calls import Call, Keywords
+from jaxstable.capture.values import read_scalar
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.flow.host import form
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
@@ -32,18 +32,16 @@ _WHY_NO_FORM = "Only a function whose source is in a file, and that is not async
 
 
 def _quick(convert: type) -> Callable:
-    """On the CPU, `np.asarray` reads a scalar five times as fast as `float` and its kin do."""
-
     def converted(*args: Any, **kwargs: object) -> object:
         if len(args) == 1 and type(args[0]) is ArrayImpl and not args[0].aval.shape and not kwargs:
-            return convert(np.asarray(args[0]).item())
+            return convert(read_scalar(args[0]))
         return convert(*args, **kwargs)
 
     return converted
 
 
 def _quick_item(array: ArrayImpl, *args: object) -> object:
-    return array.item(*args) if args or array.aval.shape else np.asarray(array).item()  # type: ignore[attr-defined]
+    return array.item(*args) if args or array.aval.shape else read_scalar(array)  # type: ignore[attr-defined]
 
 
 _QUICK = {cls: _quick(cls) for cls in (float, int, bool)}
@@ -66,7 +64,6 @@ class Host:
     def __init__(self, function: FunctionCache, wrapper: Flow) -> None:
         self.wrapper = wrapper
         self.transform = PieceTransform(wrapper.flow_options)
-        self.traces = self.compiles = 0  # of all its pieces
         self._function = function
         self._forms: dict[int, _Form | CodeType] = {}  # by the id of the code, which itself stands for no form
         self._runners: list[PieceRunner] = []
@@ -89,7 +86,7 @@ class Host:
 
     def truth(self, value: Any) -> bool:
         if type(value) is ArrayImpl and not value.aval.shape:
-            return bool(np.asarray(value))
+            return bool(read_scalar(value))
         return bool(value)
 
     def callee(self, function: Any) -> Any:
@@ -130,7 +127,7 @@ class Host:
     def _first_sight(self, function: FunctionType) -> _Form | CodeType:
         code = function.__code__
         is_users = not origins.is_library_function(function)
-        found = form.of(function) if is_users else None
+        found = form.of(function, self.transform.is_mapped) if is_users else None
         if len(self._forms) > _MAX_FORMS:
             self._forms.clear()
         if found is None:
@@ -154,8 +151,7 @@ class Host:
         return runner
 
     def _note_miss(self, reason: Reason) -> None:
-        self.traces += 1
-        self.compiles += reason.compiled
+        self._function.counts.note_piece(reason.compiled)
         self._function.reason = reason._replace(name=f"A piece of {reason.name}", obstacle=None)
 
     def note(self, reason: str, site: origins.Site) -> None:

@@ -33,7 +33,7 @@ class _Piece(NamedTuple):
     call: Callable
     code: CodeType
     pick_inputs: Callable[[tuple], tuple]
-    outputs: Sequence[int]
+    outputs: Sequence[int] | int  # an only one is returned bare
     stop: int
     runner: PieceRunner
 
@@ -59,29 +59,26 @@ class Site:
             try:
                 outputs = call(function)
             except WouldRaise as signal:
-                outputs = signal
-            if type(outputs) is not tuple:
+                if self._host.transform.is_mapped and signal.error is not None:
+                    raise signal.error from None  # perhaps on only some devices, so that Python could not follow
+                outputs = Declined.FOR_NOW
+            if type(outputs) is Declined:
                 if outputs is Declined.FOR_GOOD:
                     continue
-                outputs = self._run_as_it_is(piece, function, outputs)
-                if outputs is None:
+                # An exception would lose what the function has assigned, which a handler could see.
+                if self._host.transform.is_mapped or self._start.sequence.is_protected:
                     return 0
-            for position, value in zip(positions, outputs):
-                cells[position].cell_contents = value
+                outputs = function()
+            if type(positions) is int:
+                cells[positions].cell_contents = outputs
+            else:
+                for position, value in zip(positions, outputs):  # type: ignore[arg-type]
+                    cells[position].cell_contents = value
             return stop
         if self._is_exhausted:
             return 0
         shorter = self._plan(frame)
         return 0 if shorter is None else self.run(frame, [shorter])
-
-    def _run_as_it_is(self, piece: _Piece, function: FunctionType, why: object) -> tuple | None:
-        """For one call. None if each step must be taken by itself."""
-        if self._host.transform.is_mapped and isinstance(why, WouldRaise) and why.error is not None:
-            raise why.error  # perhaps on only some devices, so that Python could not follow
-        # An exception would lose what the function has assigned, which a handler could see.
-        if self._host.transform.is_mapped or self._start.sequence.is_protected:
-            return None
-        return function()
 
     # Planning
 
@@ -112,7 +109,8 @@ class Site:
         code, inputs, outputs = excerpts.make(self._form, self._start, stop)
         pick = picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
-        return _Piece(runner.call, code, pick, [names.index(name) for name in outputs], stop, runner)
+        positions = [names.index(name) for name in outputs]
+        return _Piece(runner.call, code, pick, positions[0] if len(positions) == 1 else positions, stop, runner)
 
     def _after_failure(self, piece: _Piece) -> int:
         """The position of the step that is to blame, or failing that one in the middle."""
@@ -124,6 +122,8 @@ class Site:
             blamed = _first_to_name(failure, steps)
         if blamed is None:
             blamed = len(steps) // 2
+        if not self._host.transform.is_mapped:
+            blamed = min(blamed, excerpts.exit_among(steps) or blamed)
         if not blamed and not isinstance(failure, NoArrayWork):
             self._note(_without_our_names(str(failure).partition("\n")[0]))
         piece.runner.failure = NoArrayWork()  # the real one holds the frames of the trace

@@ -38,6 +38,19 @@ class Step:
     temporary: str | None = None  # which it assigns, and which one later step reads
     ends_statement: bool = False
 
+    @property
+    def exit_test(self) -> str | None:
+        """For an `if` that only leads out, as `if error < 1e-6: break` does, the temporary that it tests.
+
+        A piece can reach past such a step. It skips the later steps if the test holds, and Python then takes the exit.
+        """
+        node = self.in_piece
+        if not isinstance(node, ast.If) or self.role is not Role.COMPOUND or node.orelse:
+            return None
+        test = node.test.operand if isinstance(node.test, ast.UnaryOp) else node.test
+        leaves = isinstance(node.body[-1], ast.Break | ast.Continue | ast.Return)
+        return test.id if leaves and isinstance(test, ast.Name) and test.id.startswith(TEMPORARY) else None
+
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
