@@ -8,7 +8,6 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType
 from typing import Any
 
 import jax
@@ -44,6 +43,10 @@ def _axes_of(spec: PartitionSpec) -> frozenset:
     return frozenset(jax.tree.leaves(tuple(spec)))
 
 
+def _same(value: object) -> object:
+    return value
+
+
 class _MeshPieces(PieceTransform):
     """Takes each block by its own spec, and gives one for each output that varies."""
 
@@ -68,6 +71,7 @@ class _MeshPieces(PieceTransform):
         # Laid out as the function's result will be, it needs no further executable if it is that result.
         fitting = (spec for spec in self._final_specs if _axes_of(spec) == axes and len(spec) <= tracer.ndim)
         layout = Layout(next(fitting, PartitionSpec(jaxprs.ordered(axes))), is_stacked=not tracer.ndim)
+        layout = self._host.result_layout if layout == self._host.result_layout else layout
         array = output(tracer[None] if layout.is_stacked else tracer, layout.spec)
         return New(BlockForm(self._host, layout), {ARRAY: array})
 
@@ -87,8 +91,9 @@ class MeshHost(Host):
         self.transform = _MeshPieces(self)
         self._single_calls: dict[str, PieceRunner] = {}  # by the name of the function
         self._relayouts: dict[Hashable, Callable] = {}
-        self._plain_layouts: dict[int, Sequence[Layout | None]] = {}  # by the number of arguments
-        self._result_layout = Layout(wrapper.out_shardings)  # of a block that can be the result as it is
+        self._layouts: dict[tuple, Sequence[Layout | None]] = {}  # of arguments that are all arrays, by their types
+        self._sole_layout: Layout | None = None
+        self.result_layout = Layout(wrapper.out_shardings)  # of a block that can be the result as it is
 
     def mesh(self) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
         return self.wrapper.map_options["mesh"] or jax.sharding.get_abstract_mesh()
@@ -99,31 +104,38 @@ class MeshHost(Host):
     # Entering and leaving
 
     def run(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
-        wrapper, body = self.wrapper, self.callee(fun)
+        body = self.callee(fun)
+        if kwargs or body is fun:
+            return self._run_unusual(fun, args, kwargs)
+        # On several CPU devices, each microsecond spent here costs five, so one array alone has its own way in.
+        if self._sole_layout is not None and len(args) == 1 and type(args[0]) is ArrayImpl:
+            result = body(Block(self, self._sole_layout, args[0]))
+        else:
+            result = body(*self._local_arguments(args))
+        if type(result) is Block and result.layout is self.result_layout:
+            return result.array
+        return shardings.map_leaves(self._left, self.wrapper.out_shardings, result, "out_specs")
+
+    def _run_unusual(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        """With no source, only JAX's own eager form can run it."""
         if kwargs:
             raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
-        if body is fun and type(fun) is FunctionType:  # with no source, only JAX's own eager form can run it
-            return originals.shard_map(
-                fun, in_specs=wrapper.in_shardings, out_specs=wrapper.out_shardings, **wrapper.map_options
-            )(*args)
-        # The usual call passes only arrays, each with a spec of its own, and cannot afford a walk over pytrees.
-        local = []
-        for arg, layout in zip(args, self._plain_layouts.get(len(args), ())):
-            if type(arg) is not ArrayImpl:
-                break
-            local.append(arg if layout is None else Block(self, layout, arg))
-        result = body(*local) if len(local) == len(args) else body(*self._local_arguments(args))
-        if type(result) is Block and result.layout == self._result_layout:
-            return result.array
-        return shardings.map_leaves(self._left, wrapper.out_shardings, result, "out_specs")
+        specs = {"in_specs": self.wrapper.in_shardings, "out_specs": self.wrapper.out_shardings}
+        return originals.shard_map(fun, **specs, **self.wrapper.map_options)(*args)
 
     def _local_arguments(self, args: tuple) -> list[object]:
+        """The usual call passes only arrays, and cannot afford a walk over pytrees."""
+        types = tuple(map(type, args))
+        if (known := self._layouts.get(types)) is not None:
+            return [arg if layout is None else Block(self, layout, arg) for arg, layout in zip(args, known)]
         local = list(args)
         for position, prefix in shardings.of_arguments(self.wrapper, args).items():
             local[position] = shardings.map_leaves(self._entered, prefix, args[position], "in_specs")
         is_inferred = any(spec is INFER_SPECS for spec in jax.tree.leaves(self.wrapper.in_shardings))
-        if not is_inferred and all(type(arg) is ArrayImpl for arg in args):
-            self._plain_layouts[len(args)] = [each.layout if type(each) is Block else None for each in local]
+        if not is_inferred and set(types) == {ArrayImpl}:
+            self._layouts[types] = [each.layout if type(each) is Block else None for each in local]
+            if len(args) == 1:
+                (self._sole_layout,) = self._layouts[types]
         return local
 
     def _entered(self, leaf: Any, spec: Shardings) -> object:
@@ -143,13 +155,13 @@ class MeshHost(Host):
         if type(leaf) is Block:
             if leaf.layout == (spec, False):
                 return leaf.array
-            return self._relayout(leaf.array, leaf.layout, spec, lambda block: block)
+            return self._relayout(leaf.array, leaf.layout, spec, _same)
         if not values.is_jax_value(leaf):
             return leaf
         is_replicated = type(leaf) is ArrayImpl and leaf.is_fully_replicated and leaf.committed
         if is_replicated and not _axes_of(spec) and len(leaf.sharding.device_set) == self.mesh().size:
             return leaf
-        return self._relayout(leaf, Layout(WHOLE), spec, lambda block: block)
+        return self._relayout(leaf, Layout(WHOLE), spec, _same)
 
     def _relayout(self, array: jax.Array, layout: Layout, spec: PartitionSpec, change: Callable) -> jax.Array:
         key = layout, spec, change.__code__

@@ -1,11 +1,12 @@
 """Runs one wrapper's function, and the user's functions that it calls, in the host's form."""
 
+import dataclasses
 import functools
 import re
 import types
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any
 
 import jax
 
@@ -47,13 +48,15 @@ def _quick_item(array: ArrayImpl, *args: object) -> object:
 _QUICK = {cls: _quick(cls) for cls in (float, int, bool)}
 
 
-class _Form(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class _Form:
     """How to make the host's form of any function that has one code object."""
 
     code: CodeType
     own_cells: tuple
     arrange: Callable[[tuple], tuple]  # its closure, from those cells and the function's
     original: CodeType  # held, so that its id is not reused
+    plain: FunctionType | None  # the form itself, for functions that have no closure and no defaults
 
 
 class Host:
@@ -92,10 +95,15 @@ class Host:
     def callee(self, function: Any) -> Any:
         """What to call in place of `function`. It adds no frame, as a warning or a log record names its caller's."""
         cls = type(function)
+        if cls is BuiltinFunctionType:
+            return function
         if cls is FunctionType:
             found = self._forms.get(id(function.__code__)) or self._first_sight(function)
             if type(found) is not _Form:
                 return self.without_form(function)
+            plain, has_defaults = found.plain, function.__defaults__ or function.__kwdefaults__
+            if plain and not has_defaults and plain.__globals__ is function.__globals__:
+                return plain
             closure = found.arrange(found.own_cells + (function.__closure__ or ()))
             converted = FunctionType(found.code, function.__globals__, None, function.__defaults__, closure)
             if function.__kwdefaults__:
@@ -103,8 +111,6 @@ class Host:
             return converted
         if cls is type:
             return _QUICK.get(function, function)
-        if cls is types.BuiltinFunctionType:
-            return function
         if cls is MethodType:
             if function.__func__ is _ITEM and type(function.__self__) is ArrayImpl:
                 return MethodType(_quick_item, function.__self__)
@@ -141,7 +147,10 @@ class Host:
         names = [HOST, form.SITES, *code.co_freevars]
         arrange = picker([names.index(name) for name in found.code.co_freevars])
         own_cells = types.CellType(self), types.CellType(sites)
-        return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code))
+        plain = (
+            None if code.co_freevars else FunctionType(found.code, function.__globals__, None, None, arrange(own_cells))
+        )
+        return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code, plain))
 
     # For the sites
 

@@ -1,13 +1,14 @@
 """A site is a step at which pieces start. It tries the longest first, and plans a shorter one when that is closed."""
 
 import ast
+import dataclasses
 import itertools
 import re
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from jaxstable import origins
 from jaxstable.capture import objects
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 _planning = threading.RLock()  # nothing is traced or run while it is held
 
 
-class _Piece(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class _Piece:
     """A run of steps. Cells are picked from the closure of a frame."""
 
     call: Callable
@@ -51,11 +53,10 @@ class Site:
 
     def run(self, frame: FunctionType, pieces: Sequence[_Piece] | None = None) -> int:
         """Run a piece, and return the position after it. With 0, the step is left to the caller."""
-        cells = frame.__closure__
-        assert cells is not None
+        cells: Any = frame.__closure__
         for piece in pieces or self._pieces:
-            call, code, pick_inputs, positions, stop, _ = piece
-            function = FunctionType(code, frame.__globals__, None, None, pick_inputs(cells))
+            call, pick_inputs, positions = piece.call, piece.pick_inputs, piece.outputs
+            function = FunctionType(piece.code, frame.__globals__, None, None, pick_inputs(cells))
             try:
                 outputs = call(function)
             except WouldRaise as signal:
@@ -74,7 +75,7 @@ class Site:
             else:
                 for position, value in zip(positions, outputs):  # type: ignore[arg-type]
                     cells[position].cell_contents = value
-            return stop
+            return piece.stop
         if self._is_exhausted:
             return 0
         shorter = self._plan(frame)

@@ -105,8 +105,16 @@ class SourceFile:
             if isinstance(node, ast.FunctionDef | ast.Lambda) and _defines(node, code):
                 matches.append(Definition(node, class_name, self))
             inside = node.name if isinstance(node, ast.ClassDef) else class_name
-            pending += [(child, inside) for child in ast.iter_child_nodes(node)]
+            children = ast.iter_child_nodes(node)
+            pending += [(child, inside) for child in children if _may_hold(child, code.co_firstlineno)]
         return matches[0] if len(matches) == 1 else None
+
+
+def _may_hold(node: ast.AST, line: int) -> bool:
+    if not isinstance(node, ast.stmt):
+        return True
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return first <= line <= (node.end_lineno or line)
 
 
 def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
