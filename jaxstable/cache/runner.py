@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+from jaxstable import loading
 from jaxstable.cache import attribution, functions, relocation, store, table
 from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
@@ -189,8 +190,8 @@ class Runner:
 
     def _get_compiler(self) -> "Compiler":
         if self._compiler is None:
-            # Imported at the first miss, as it would nearly double the time that importing jaxstable takes.
-            from jaxstable.cache.compile import Compiler
+            with loading.modules():
+                from jaxstable.cache.compile import Compiler
 
             self._compiler = Compiler(self.function, self.transform)
         return self._compiler

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxstable import errors, origins
+from jaxstable import errors, loading, origins
 from jaxstable.cache.reasons import HostLines
 from jaxstable.cache.runner import Runner
 from jaxstable.capture.calls import Call, Keywords
@@ -65,21 +65,16 @@ class FlowRunner(Runner):
             listener(self.function.host_lines)
         return (self._host or self._new_host()).run(fun, args, kwargs)
 
-    # These import what they need at first use, like all that only a miss needs.
-
     def _new_host(self) -> Host:
-        if self.transform.is_mapped:
-            from jaxstable.flow.host.mesh import MeshHost
+        with loading.modules():
+            from jaxstable.flow.host import mesh, running
 
-            self._host = MeshHost(self.function, self.transform)
-        else:
-            from jaxstable.flow.host.running import Host
-
-            self._host = Host(self.function, self.transform)
+        self._host = (mesh.MeshHost if self.transform.is_mapped else running.Host)(self.function, self.transform)
         return self._host
 
     def _first_time(self, call: Call) -> Any:
-        from jaxstable.flow import whole
+        with loading.modules():
+            from jaxstable.flow import whole
 
         self._habits = self._habits or whole.Habits()
         trial = whole.WholeTrial(self.transform, self._habits)
