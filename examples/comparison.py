@@ -1,4 +1,4 @@
-"""Shared by the five scenarios: runs code as people write it and with jaxstable, and compares the two."""
+"""Shared by the six scenarios: runs code as people write it and with jaxstable, and compares the two."""
 
 import logging
 import logging.handlers

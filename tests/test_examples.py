@@ -14,7 +14,7 @@ def example(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["branch_in_shard_map", "rebuilt_train_step", "flax_apply", "branch_per_device", "epidemic"]
+    "name", ["branch_in_shard_map", "rebuilt_train_step", "flax_apply", "branch_per_device", "epidemic", "host_coin"]
 )
 def test_scenario_agrees_with_plain_jax_and_always_hits(example, name):
     after = example(name).run().after
@@ -54,3 +54,32 @@ def test_nnx_loop_matches_nnx_jit(example, nnx):
     expected_losses, expected_accuracies = training.train(nnx.jit, epochs=2)
     assert_close((losses, accuracies), (expected_losses, expected_accuracies), 1e-2)
     assert accuracies[-1] > 0.9
+
+
+def test_solver_keeps_the_history_and_progress_lines_of_eager_python(example, capsys):
+    solver = example("newton_solver")
+    solver.fit.clear_cache()
+    for seed, max_steps in enumerate([30, 30, 2]):
+        x, y = solver.dataset(seed)
+        with xla_compiles() as compiled:
+            result = solver.fit(x, y, max_steps=max_steps)
+        printed = capsys.readouterr().out
+        assert_close(result, solver.fit.__wrapped__(x, y, max_steps=max_steps), 1e-4)
+        assert printed == capsys.readouterr().out
+        assert ("not converged" in printed) == (max_steps == 2)
+        assert {type(value) for record in result[1] for value in record.values()} == {float}
+        assert bool(compiled) == (seed == 0)
+
+
+def test_generation_gives_and_prints_the_tokens_of_eager_python(example, capsys):
+    generation = example("token_generation")
+    generation.generate.clear_cache()
+    for seed, prompt in enumerate(["the cat", "a small dog", "the quick bird sees", "a cat and the dog"]):
+        model, key = generation.Model(seed // 2), jax.random.key(seed)
+        with xla_compiles() as compiled:
+            tokens = generation.generate(model, prompt, key)
+        printed = capsys.readouterr().out
+        assert tokens == generation.generate.__wrapped__(model, prompt, key)
+        assert printed == capsys.readouterr().out
+        assert {type(token) for token in tokens} == {int}
+        assert bool(compiled) == (seed == 0)
