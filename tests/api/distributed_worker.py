@@ -1,5 +1,6 @@
 """One of two processes on this machine. Run by test_distributed.py with its index and a port."""
 
+import random
 import sys
 
 import jax
@@ -16,6 +17,7 @@ jax.distributed.initialize(
 )
 
 import numpy as np  # noqa: E402
+from checks import xla_compiles  # noqa: E402
 from jax import lax  # noqa: E402
 from jax.sharding import Mesh, NamedSharding  # noqa: E402
 from jax.sharding import PartitionSpec as P  # noqa: E402
@@ -84,6 +86,39 @@ for scale in (2.0, 3.0):
 
 own_branch = by_rows(lambda _, x: x * 0 + lax.psum(x if x.sum() > 0 else -x, "i"))
 check(own_branch(0, X), np.tile(np.float32([9, 7]), (4, 1)))
+
+
+def toss(_, x):
+    x = 2 * x + 1
+    if random.random() < 0.5:
+        return x - lax.pmean(x, "i")
+    return -x
+
+
+# Each process has its own generator. Seeded alike, they take the same path.
+SEED, TOSSES = 0, 10
+random.seed(SEED)
+sides = [random.random() < 0.5 for _ in range(TOSSES)]
+state_after_tosses = random.getstate()
+assert set(sides[:3]) == {True, False}
+random.seed(SEED)
+plain_results = [jax.shard_map(toss, mesh=MESH, in_specs=(P(), P("i")), out_specs=P("i"))(0, X) for _ in sides]
+
+for mode in ("auto", "host"):
+    tossing = by_rows(toss, mode=mode)
+    random.seed(SEED)
+    for position, (is_heads, plain) in enumerate(zip(sides, plain_results)):
+        if INDEX == 1 and position == TOSSES - 2:
+            tossing.clear_cache()
+        with xla_compiles() as compiled:
+            result = tossing(0, X)
+        expected = 2 * (DATA - DATA.mean(0)) if is_heads else -(2 * DATA + 1)
+        check(result, expected)
+        check(plain, expected)
+        assert result.sharding.is_equivalent_to(plain.sharding, result.ndim)
+        if is_heads in sides[:position] and position < TOSSES - 2:
+            assert not compiled, (mode, position)
+    assert random.getstate() == state_after_tosses
 
 try:
     by_rows(lambda _, x: lax.psum(x, "i") if x.sum() > 0 else x, check_vma=False)(0, X)

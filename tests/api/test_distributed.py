@@ -10,6 +10,8 @@ def test_two_processes_run_matching_collectives(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    search_path = [str(pathlib.Path(__file__).parent.parent), environment.get("PYTHONPATH")]  # for checks.py
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     worker, logs = pathlib.Path(__file__).with_name("distributed_worker.py"), [tmp_path / "0", tmp_path / "1"]
     processes = []
     try:
