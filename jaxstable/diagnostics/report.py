@@ -6,10 +6,12 @@ import html
 import os
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxstable.cache.reasons import HostLines
 from jaxstable.origins import Site
+
+if TYPE_CHECKING:  # JAX must not be imported before the user's script has set its environment variables
+    from jaxstable.cache.reasons import HostLines
 
 _HEADINGS = ("seconds", "compiles", "where", "function", "advice")
 _HOST_TITLE = "Lines that run on the host, between compiled pieces"
@@ -100,7 +102,7 @@ class Report:
             else:
                 row.slow_calls += 1
 
-    def _add_host_call(self, lines: HostLines) -> None:
+    def _add_host_call(self, lines: "HostLines") -> None:
         with self._lock:
             self._host_calls[lines] += 1
 

@@ -10,9 +10,9 @@ from jaxstable.flow.session import Construct, NeedsHost
 
 _EQUATIONS = 32_000  # which take a few seconds
 _COST_OF_A_PATH = 4  # besides its equations
-_COST_OF_A_JOIN = 16
+_COST_OF_A_JOIN = 8
 _COST_OF_A_LEVEL = 8  # of nesting, as each region around a join has to look at its equations again
-_VALUES_PER_EQUATION = 4  # to watch for a path's writes
+_VALUES_PER_EQUATION = 2  # to watch for a path's writes
 _FREE_VISITS = 128  # to each construct, such as once for each layer of a model
 _USUAL_MAX_PATHS = 64
 _SHARE_OF_A_PIECE = 1 / 16  # as one function has many, and each can be cut further

@@ -74,7 +74,7 @@ def test_a_new_key_replaces_the_old_one(tokenizer_class):
     assert_close(js.stable_jit(scale)(X, tokenizer), 7 * X)
 
 
-def test_a_write_inside_it_is_refused(wrap, tokenizer_class):
+def test_a_write_inside_it_is_refused(wrap_whole, tokenizer_class):
     js.key_by(tokenizer_class)
     tokenizer = tokenizer_class(5)
 
@@ -82,7 +82,7 @@ def test_a_write_inside_it_is_refused(wrap, tokenizer_class):
         tokenizer.tables["last"] = x + 1
 
     with pytest.raises(js.ControlFlowError, match=r"`tokenizer`.*key_by\(Tokenizer\)"):
-        wrap(remember)(X)
+        wrap_whole(remember)(X)
     assert tokenizer.tables == {}
 
 

@@ -63,6 +63,8 @@ MAKERS = {
     "REDUCE": lambda x: lax.reduce(x, 0.0, lambda a, b: a + b, (0,)),
     "ROUND": lambda x: round(x[0]),
     "SELECT": lambda x: lax.select_n(x > 0, x, -x),
+    "DIVIDE": lambda x: x / 2,
+    "MULTIPLY": lambda x: x * 2,
     "NEW_REF": lambda x: jax.new_ref(x)[...],
     "PERMUTE": mapped(lambda x: lax.ppermute(x, "i", [(0, 1)]), P("i")),
     "VARY": mapped(lambda x: lax.pcast(x, "i", to="varying"), P()),

@@ -44,6 +44,27 @@ def test_a_transformation_is_not_top_level_and_owns_its_tracers(transform):
     assert seen_under(transform, lambda x: traces.trace_of(x) is traces.current_trace())
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.grad, jvp, lambda f: jax.jit(jax.grad(f))])
+def test_values_are_concrete_where_python_can_branch_on_them(transform):
+    def observe(x):
+        try:
+            return traces.has_concrete_values(), bool(x.sum() >= 0)
+        except jax.errors.TracerBoolConversionError:
+            return traces.has_concrete_values(), False
+
+    said, found = seen_under(transform, observe)
+    assert said == found
+
+
+def test_a_staging_trace_counts_its_equations():
+    def observe(x):
+        before = traces.equation_count(traces.current_trace())
+        jax.lax.cos(jax.lax.sin(x))
+        return traces.equation_count(traces.current_trace()) - before
+
+    assert seen_under(jax.jit, observe) == 2
+
+
 @pytest.mark.parametrize(
     "transform, expected",
     [

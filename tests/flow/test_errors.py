@@ -1,5 +1,6 @@
 """`raise` and `assert` fire only on their path, and what cannot be compiled is refused by name."""
 
+import functools
 import inspect
 import math
 import traceback
@@ -15,6 +16,7 @@ from jaxstable import ControlFlowError, cond_dispatch
 
 ONE = jax.device_put(np.float32(1))
 SEEN = []
+one_program = functools.partial(cond_dispatch, mode="device")
 
 
 class TooLarge(Exception):
@@ -148,8 +150,8 @@ def test_a_tracing_mistake_surfaces_at_once_on_the_users_line():
         except Exception:
             return x
 
-    assert isinstance(error_of(cond_dispatch(swallowing), ONE), jax.errors.TracerArrayConversionError)
-    error = error_of(cond_dispatch(function), ONE)
+    assert isinstance(error_of(one_program(swallowing), ONE), jax.errors.TracerArrayConversionError)
+    error = error_of(one_program(function), ONE)
     assert isinstance(error, jax.errors.TracerArrayConversionError)
     frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
     assert place(function, "np.asarray") in frames
@@ -162,7 +164,7 @@ def test_python_needing_a_loop_counter_is_explained():
             x, step = x + math.sqrt(step), step + 1
         return x
 
-    assert place(function, "while") in "".join(error_of(cond_dispatch(function), ONE).__notes__)
+    assert place(function, "while") in "".join(error_of(one_program(function), ONE).__notes__)
 
 
 def shapes(x):
@@ -226,14 +228,14 @@ def test_going_past_max_paths_is_a_quick_refusal():
     namespace = {}
     exec("def program(x):\n" + "    if x > 0: x = -x + 1\n" * 30 + "    return x", namespace)
     with python_calls("program") as calls, pytest.raises(ControlFlowError, match="max_paths=16"):
-        cond_dispatch(namespace["program"], max_paths=16)(ONE)
+        one_program(namespace["program"], max_paths=16)(ONE)
     assert len(calls) <= 16
 
 
 def test_a_replayed_loop_is_refused():
     function = load("exec('def program(x):\\n while x < 9: x = x * 2\\n return x')")
     with pytest.raises(ControlFlowError, match="max_paths"):
-        cond_dispatch(function)(ONE)
+        one_program(function)(ONE)
 
 
 def test_an_iterator_is_not_used_up_by_other_paths():
@@ -243,7 +245,7 @@ def test_an_iterator_is_not_used_up_by_other_paths():
         return x + next(numbers) if x > 0 else x
 
     with pytest.raises(ControlFlowError, match="numbers"):
-        cond_dispatch(function)(ONE)
+        one_program(function)(ONE)
     assert next(numbers) == 0
 
 
@@ -270,6 +272,6 @@ def test_conversion_to_python_names_the_line():
             x = x / 2
         return x
 
-    error = error_of(cond_dispatch(shrink), ONE)
+    error = error_of(one_program(shrink), ONE)
     assert isinstance(error, ControlFlowError) and isinstance(error, jax.errors.ConcretizationTypeError)
     assert f"test_errors.py:{shrink.__code__.co_firstlineno + 1}: " in str(error)

@@ -301,6 +301,14 @@ def default_kind_of_key():
         yield passing()
 
 
+@breaks(plan.Holds)
+def condition_of_the_trial():
+    answers = [True]
+    yield passing(), lambda _: Requirements(condition=lambda: answers[0])
+    answers[0] = False
+    yield passing()
+
+
 @breaks(plan.AtTopLevel)
 def under_a_transformation():
     yield passing(), lambda _: Requirements(top_level_only=True)

@@ -384,8 +384,8 @@ EPISODES = """
 
 
 @pytest.mark.parametrize("use", ["env.t", "len(range(env.t))"])
-def test_constants_that_follow_from_a_counter_are_written_on_every_call(load, wrap, use):
-    assert_like_eager(load, EPISODES.format(use), wrap, random_vectors(13), warm_up=9)
+def test_constants_that_follow_from_a_counter_are_written_on_every_call(load, wrap_whole, use):
+    assert_like_eager(load, EPISODES.format(use), wrap_whole, random_vectors(13), warm_up=9)
 
 
 @pytest.mark.parametrize(
@@ -699,7 +699,7 @@ def test_an_object_is_added_again_to_a_set_that_held_it_at_first(wrap):
         assert updated == {counter, other}
 
 
-def test_a_deque_keeps_its_bound_when_the_trace_raises(wrap):
+def test_a_deque_keeps_its_bound_when_the_trace_raises(wrap_whole):
     recent = collections.deque([X], maxlen=1)
 
     def fail(x):
@@ -707,7 +707,7 @@ def test_a_deque_keeps_its_bound_when_the_trace_raises(wrap):
         raise KeyError
 
     with pytest.raises(KeyError):
-        wrap(fail)(X)
+        wrap_whole(fail)(X)
     assert recent.maxlen == 1 and recent[0] is X
 
 
@@ -837,10 +837,10 @@ def test_a_write_through_globals_lands():
     assert_close(namespace["last"], 2 * X)
 
 
-def test_a_counter_advances_past_the_users_exception(wrap):
+def test_a_counter_advances_past_the_users_exception(wrap_whole):
     job = types.SimpleNamespace(n=0)
 
-    @wrap
+    @wrap_whole
     def fail_once(x):
         job.n += 1
         job.last = x * 2
@@ -866,7 +866,7 @@ def test_stages_write_nothing(method):
 
 
 @pytest.mark.parametrize("error", [KeyError, TypeError, KeyboardInterrupt])
-def test_a_call_that_raises_leaves_the_objects_as_they_were(wrap, error):
+def test_a_call_that_raises_leaves_the_objects_as_they_were(wrap_whole, error):
     class Shared:
         value = X
 
@@ -880,7 +880,7 @@ def test_a_call_that_raises_leaves_the_objects_as_they_were(wrap, error):
         raise error
 
     with pytest.raises(error):
-        wrap(fail)(X)
+        wrap_whole(fail)(X)
     assert counter.total is total and Shared.value is X and (counter.log, list(table)) == ([], ["w"])
 
 
@@ -907,7 +907,7 @@ def test_the_body_of_stable_scan_cannot_store():
     assert log == []
 
 
-def test_places_that_a_call_cannot_write_are_refused(wrap):
+def test_places_that_a_call_cannot_write_are_refused(wrap_whole):
     variable, table, waiting = contextvars.ContextVar("variable"), np.array([None]), queue.SimpleQueue()
 
     def fill_table(x):
@@ -915,7 +915,7 @@ def test_places_that_a_call_cannot_write_are_refused(wrap):
 
     for function in (lambda x: (variable.set(x + 1), None)[1], fill_table, lambda x: waiting.put(x + 1)):
         with pytest.raises(js.ControlFlowError, match="cannot be written by a compiled call"):
-            wrap(function)(X)
+            wrap_whole(function)(X)
     assert (variable.get(None), table[0]) == (None, None) and waiting.empty()
 
 

@@ -8,5 +8,5 @@ pieces, exactness          its cache, and what it takes to trust its trace
 packing                    how its Python floats reach the device
 sites                      the pieces that start at one step, each shorter than the one that failed before it
 running                    what a wrapper keeps of all that
-mesh, blocks               the same inside `stable_shard_map`
+mesh, blocks, eager        the same inside `stable_shard_map`
 """

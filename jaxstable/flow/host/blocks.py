@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     """How the blocks of all devices lie in one array."""
 
     spec: PartitionSpec
-    is_stacked: bool = False  # they are scalars, and were given an axis
+    is_stacked: bool = False  # they were given a first axis, as scalars must be
 
 
 class Block:
@@ -34,6 +34,7 @@ class Block:
     __slots__ = ("array", "host", "layout")
     __array_priority__ = 1000  # so that NumPy leaves its operators to ours
     __hash__ = None  # type: ignore[assignment]
+    __class__ = property(lambda self: jax.Array)  # type: ignore[assignment]  # for `isinstance`
 
     def __init__(self, host: "MeshHost", layout: Layout, array: jax.Array) -> None:
         self.host = host

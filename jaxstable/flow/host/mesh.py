@@ -8,6 +8,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import INFER_SPECS, ArrayImpl
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import mapping, world
+from jaxstable.flow.host import eager
 from jaxstable.flow.host.blocks import ARRAY, Block, BlockForm, Layout
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform, WouldRaise
 from jaxstable.flow.host.running import Host
@@ -65,7 +67,7 @@ class _MeshPieces(PieceTransform):
         return {node.children[ARRAY]: node.value.layout.spec for node in held if ARRAY in node.children}
 
     def holder_of(self, tracer: jax.Array, output: Callable[[object, Shardings], Leaf]) -> Part | None:
-        axes = jaxprs.varying_axes(tracer) if self.map_options["check_vma"] else self._host.axes()
+        axes = self._host.axes_of(tracer)
         if not axes:
             return None
         # Laid out as the function's result will be, it needs no further executable if it is that result.
@@ -78,8 +80,7 @@ class _MeshPieces(PieceTransform):
     def enclose(
         self, body: Callable, inputs: Sequence[jax.Array], shardings: Sequence[Shardings], argument_count: int
     ) -> list[jax.Array]:
-        axes = jaxprs.ordered(self._host.axes())
-        subsets = (subset for count in range(len(axes)) for subset in itertools.combinations(axes, count + 1))
+        _, *subsets = self._host.subsets_of_axes()
         return mapping.enclose(self, body, inputs, shardings, [*self._final_specs, *map(PartitionSpec, subsets)])
 
 
@@ -90,6 +91,7 @@ class MeshHost(Host):
         super().__init__(function, wrapper)
         self.transform = _MeshPieces(self)
         self._single_calls: dict[str, PieceRunner] = {}  # by the name of the function
+        self._take_host_steps: set[str] = set()  # the names of those that have no form, and cannot be traced whole
         self._relayouts: dict[Hashable, Callable] = {}
         self._layouts: dict[tuple, Sequence[Layout | None]] = {}  # of arguments that are all arrays, by their types
         self._sole_layout: Layout | None = None
@@ -101,12 +103,21 @@ class MeshHost(Host):
     def axes(self) -> frozenset:
         return self.wrapper.map_options["axis_names"] or frozenset(self.mesh().axis_names)
 
+    def subsets_of_axes(self) -> list[tuple]:
+        """The empty one is first."""
+        axes = jaxprs.ordered(self.axes())
+        return [subset for count in range(len(axes) + 1) for subset in itertools.combinations(axes, count)]
+
+    def axes_of(self, tracer: jax.Array) -> frozenset:
+        """Those on which it may differ between devices."""
+        return jaxprs.varying_axes(tracer) if self.wrapper.map_options["check_vma"] else self.axes()
+
     # Entering and leaving
 
     def run(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
+        if kwargs:
+            raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
         body = self.callee(fun)
-        if kwargs or body is fun:
-            return self._run_unusual(fun, args, kwargs)
         # On several CPU devices, each microsecond spent here costs five, so one array alone has its own way in.
         if self._sole_layout is not None and len(args) == 1 and type(args[0]) is ArrayImpl:
             result = body(Block(self, self._sole_layout, args[0]))
@@ -115,13 +126,6 @@ class MeshHost(Host):
         if type(result) is Block and result.layout is self.result_layout:
             return result.array
         return shardings.map_leaves(self._left, self.wrapper.out_shardings, result, "out_specs")
-
-    def _run_unusual(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
-        """With no source, only JAX's own eager form can run it."""
-        if kwargs:
-            raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
-        specs = {"in_specs": self.wrapper.in_shardings, "out_specs": self.wrapper.out_shardings}
-        return originals.shard_map(fun, **specs, **self.wrapper.map_options)(*args)
 
     def _local_arguments(self, args: tuple) -> list[object]:
         """The usual call passes only arrays, and cannot afford a walk over pytrees."""
@@ -228,10 +232,20 @@ class MeshHost(Host):
         is_on_host = package in sys.stdlib_module_names or package == "numpy" or world.touch_of(function) is not None
         if is_on_host or id(function) in TAKE_A_FUNCTION:
             return function
-        return functools.partial(self._call_library, function, package == "jax")
+        is_users = type(function) is FunctionType and not origins.is_library_function(function)
+        return functools.partial(self._call_on_mesh, function, is_users or package == "jax")
 
-    def _call_library(self, function: Callable, is_jaxs: bool, /, *args: object, **kwargs: object) -> object:
-        """Even without a block among its arguments, a function of JAX may need the mesh, as `axis_index` does."""
-        if is_jaxs or any(type(leaf) is Block for leaf in jax.tree.leaves((args, kwargs))):
-            return self.apply(function, *args, **kwargs)
-        return function(*args, **kwargs)
+    def _call_on_mesh(self, function: Callable, always: bool, /, *args: object, **kwargs: object) -> object:
+        """Even without a block among its arguments, some may need the mesh, as `axis_index` does."""
+        if not always and not any(type(leaf) is Block for leaf in jax.tree.leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        name = world.name_of(function)
+        if name not in self._take_host_steps:
+            try:
+                return self.apply(function, *args, **kwargs)
+            except ControlFlowError as error:
+                if errors.is_final(error) or not traces.has_concrete_values():
+                    raise
+                self.note(str(error).partition("\n")[0], origins.user_site())
+                self._take_host_steps.add(name)
+        return eager.call(self, function, args, kwargs)
