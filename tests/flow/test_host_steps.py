@@ -1,0 +1,499 @@
+"""A direct call does what eager Python does, and the array work of `work` stays compiled all the same."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import random
+import time
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import assert_close, python_calls, random_vectors, xla_compiles
+from host_checks import assert_like_eager, observed
+
+from jaxstable import cond_dispatch
+
+CASES = []
+X = jnp.array([1.0, -2.0, 3.0])
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def work(x):
+    return jnp.tanh(x) * 2 - 0.25
+
+
+# Values
+
+
+@case
+def conversions(x, log):
+    y = work(x)
+    return float(y.sum()), int(y.argmax()), bool(y[0] > 0), y[1].item(), (y > 0).tolist(), complex(y[2] > 0)
+
+
+@case
+def math_and_numpy(x, log):
+    y = work(x)
+    return work(y * math.floor(y.max() * 3)), np.sort(np.asarray(y)), np.argmax(np.asarray(y))
+
+
+@case
+def mask_and_slice(x, log):
+    y = work(x)
+    return y[y > 0], y[: (y > 0).sum()]
+
+
+@case
+def as_a_key(x, log):
+    counts = collections.Counter()
+    for y in (x, -x, x * 3):
+        counts[int(work(y).argmax())] += 1
+    return dict(counts), ["a", "b", "c"][work(x).argmin()]
+
+
+@case
+def recursion(x, log):
+    return x if jnp.abs(work(x) - x).max() < 0.5 else recursion(work(x), log) + 1
+
+
+@case
+def numpy_changed_in_place(x, log):
+    scale = np.ones(3, np.float32)
+    for position in range(3):
+        x = work(x * scale)
+        scale[position] = float(x[0])
+    return x, scale
+
+
+@case
+def large_python_integers(x, log):
+    total = 1
+    for _ in range(3):
+        total *= 10**6 + int(work(x).argmax())
+    return total
+
+
+# Output
+
+
+@case
+def progress_lines(x, log):
+    for step in range(3):
+        x = work(x)
+        print(f"{step}: {x.sum():.2f}", "%.1f" % x[0], end=";")  # noqa: UP031
+    print("done")
+
+
+@case
+def warning_in_else(x, log):
+    for _ in range(2):
+        x = work(x)
+        if x.min() > -1.5:
+            break
+    else:
+        warnings.warn("no convergence", stacklevel=1)
+    return x
+
+
+@case
+def output_before_the_first_host_step(x, log):
+    print("start")
+    log.append("start")
+    return float(work(x).sum())
+
+
+@case
+def output_in_a_property(x, log):
+    return Verbose(x).size + 1
+
+
+class Verbose:
+    def __init__(self, x):
+        self.x = work(x)
+
+    @property
+    def size(self):
+        print("negative" if self.x.sum() < 0 else "positive")
+        return self.x.sum()
+
+
+# Draws
+
+
+@case
+def coins(x, log):
+    x = work(x) if random.random() < 0.5 else -x
+    return work(x + np.random.rand()), random.choice("abc")
+
+
+@case
+def coin_in_a_generator(x, log):
+    return sum(work(x) for _ in range(4) if random.random() < 0.5)
+
+
+# Containers
+
+
+@case
+def history(x, log):
+    sizes = []
+    while (size := float(jnp.abs(work(x) - x).max())) > 0.1:
+        sizes.append(size)
+        x = work(x)
+    log.append(len(sizes))
+    return sizes
+
+
+@case
+def history_in_one_piece(x, log):
+    for _ in range(3):
+        x = work(x)
+        log.append(float(x.sum()))
+        log.append(int(x.argmax()))
+        x = x * 2
+        print(log[-1])
+
+
+@case
+def aliases(x, log):
+    same, table = log, {"z": work(x)}
+    table["a"] = float(table["z"][0])
+    same.append(table)
+    table["m"] = work(table["z"])
+    return same is log, log[-1] is table
+
+
+@case
+def comprehensions(x, log):
+    sizes = [float(work(x * n).sum()) for n in range(3)]
+    return sizes, {n: work(x)[n] for n in (2, 0) if x[n] > 0}, sorted({int(work(x * n).argmax()) for n in (1, -1)})
+
+
+# Exits
+
+
+@case
+def exit_between_array_work(x, log):
+    for step in range(6):
+        new = work(x)
+        log.append(float(new[0]))
+        if jnp.abs(new - x).max() < 0.2:
+            print("converged at", step)
+            break
+        x = (new + x) / 2 + 0.01
+    return x, new
+
+
+@case
+def exit_that_guards_an_endless_loop(x, log):
+    for _ in range(3):
+        print(int(x.argmax()))
+        size = jnp.maximum(work(x).max(), 0)
+        if not size > 0:
+            continue
+        while size < 10:
+            size = size * 2
+        x = x - size
+    return x
+
+
+@case
+def exit_before_a_new_shape(x, log):
+    while True:
+        print(len(x))
+        if work(x).sum() > 3 or len(x) > 5:
+            return x
+        x = jnp.append(x, 5.0)
+
+
+@case
+def exit_before_a_count(x, log):
+    count = 0
+    while True:
+        log.append(count)
+        if jnp.abs(work(x) - x).max() < 0.1:
+            return x, count
+        x = work(x)
+        count += 1
+
+
+# Scopes
+
+
+def stream(x, log):
+    try:
+        while True:
+            x = work(x)
+            yield float(x[0])
+    finally:
+        log.append("closed")
+
+
+@case
+def abandoned_generator(x, log):
+    for position, value in enumerate(stream(x, log)):
+        log.append(value)
+        if position == 2:
+            break
+    log.append("after")
+
+
+@case
+def closures(x, log):
+    total = 0.0
+
+    def add(y):
+        nonlocal total
+        total += float(work(y).sum())
+
+    scaled = lambda: work(x) * total
+    add(x)
+    x = x + 1
+    add(x)
+    return scaled()
+
+
+@contextlib.contextmanager
+def section(name):
+    print("enter", name)
+    try:
+        yield name
+    finally:
+        print("leave", name)
+
+
+@case
+def context_managers(x, log):
+    with section("a") as name:
+        x = work(x)
+        if x.sum() > 0:
+            return name
+        with section(f"{x[0]:.1f}"):
+            x = work(x)
+    return x
+
+
+@case
+def handlers(x, log):
+    try:
+        x = work(x)
+        if x[0] > 0:
+            raise KeyError(round(float(x[0]), 2))
+        x = work(x)
+    except KeyError as error:
+        log.append(error.args)
+    finally:
+        log.append(x)
+
+
+@case
+def exception_after_writes(x, log):
+    log.append(work(x))
+    print(int(x.argmax()))
+    y = work(x)
+    log.append(y)
+    assert y.sum() > 0, f"sum {y.sum():.2f}"
+    log.append(-y)
+
+
+@case
+def shape_error_after_output(x, log):
+    print(int(work(x).argmax()))
+    return x + jnp.ones(2)
+
+
+class Base:
+    def step(self, x):
+        self.last = float(work(x).sum())
+        return work(x)
+
+
+@dataclasses.dataclass
+class Derived(Base):
+    calls: int = 0
+
+    def step(self, x, *, gain=2):
+        self.calls += 1
+        return super().step(x) * gain
+
+    def __call__(self, x):
+        return functools.partial(self.step, gain=3)(self.step(x))
+
+
+@case
+def methods(x, log):
+    model = Derived()
+    return model(x), model
+
+
+@case
+def order_of_evaluation(x, log):
+    def noted(name, value):
+        log.append(name)
+        return value
+
+    table = {noted("key", 1): noted("value", float(work(x)[0]))}
+    table[noted("place", 1)] += noted("added", 2) * noted("factor", int(x.argmax()))
+    return table, noted("left", x[0] > 0) and noted("right", x[1] > 0), f"{noted('a', 1)}{noted('b', 2)}"
+
+
+@pytest.mark.parametrize("mode", ["auto", "host"])
+@pytest.mark.parametrize("function", CASES)
+def test_same_result_and_effects_as_eager_python(function, mode):
+    assert_like_eager(function, lambda: ([],), cond_dispatch(mode=mode))
+
+
+def test_log_records_follow_the_path_and_name_the_users_line(caplog):
+    def function(x):
+        if work(x).sum() > 0:
+            logging.getLogger("solver").warning("size %.2f", x.sum())
+
+    def records(function):
+        caplog.clear()
+        for x in random_vectors(6):
+            function(x)
+        return [(record.getMessage(), record.lineno, record.funcName) for record in caplog.records]
+
+    assert records(cond_dispatch(function)) == records(function) != []
+
+
+def test_clock_and_files_are_read_on_every_call(tmp_path):
+    path = tmp_path / "gain"
+    fast = cond_dispatch(lambda x: (work(x) * float(path.read_text()), time.perf_counter()))
+    times = []
+    for gain in (1, 2, 3):
+        path.write_text(str(gain))
+        y, now = fast(X)
+        assert_close(y, work(X) * gain)
+        times.append(now)
+    assert times[0] < times[1] < times[2]
+
+
+@pytest.mark.parametrize("make", [lambda: random.Random(0), lambda: np.random.default_rng(0)])
+def test_a_generator_of_the_callers_advances_once_for_each_draw(make):
+    def function(x, generator):
+        return work(x) + generator.random()
+
+    ours, eager = make(), make()
+    for _ in range(4):
+        assert_close(cond_dispatch(function)(X, ours), function(X, eager))
+    assert ours.random() == eager.random()
+
+
+def test_an_iterator_gives_each_item_once():
+    batches = iter(random_vectors(5))
+    fast = cond_dispatch(lambda: work(next(batches)))
+    assert_close([fast() for _ in range(4)], [work(x) for x in random_vectors(5)[:4]])
+    assert len(list(batches)) == 1
+
+
+def test_a_decorated_generator_is_lazy():
+    ours, eager = [], []
+    generators = cond_dispatch(stream)(X, ours), stream(X, eager)
+    for _ in range(3):
+        assert_close(*map(next, generators))
+    with python_calls("work") as calls:
+        next(generators[0])
+    assert ours == calls == []
+    generators[0].close()
+    assert ours == ["closed"]
+
+
+def test_state_that_changes_between_calls_is_seen_by_the_pieces():
+    config = types.SimpleNamespace(gain=2.0, activation=jnp.sin, depth=1)
+
+    def function(x):
+        for _ in range(config.depth):
+            x = config.activation(x * config.gain) + 1
+        return float(x.sum())
+
+    for name, value in [("gain", 2.0), ("gain", 3.0), ("activation", jnp.cos), ("depth", 3), ("gain", X)]:
+        setattr(config, name, value)
+        assert_close(cond_dispatch(function)(X), function(X))
+
+
+def test_a_trainer_keeps_its_state():
+    class Trainer:
+        def __init__(self):
+            self.weights, self.step, self.losses = X, 0, []
+
+        def update(self, x):
+            loss, gradient = jax.value_and_grad(lambda w: (work(w * x) ** 2).sum())(self.weights)
+            self.step += 1
+            self.weights -= gradient / math.sqrt(self.step)
+            self.losses.append(float(loss))
+
+    assert_like_eager(lambda x, trainer: trainer.update(x), lambda: (Trainer(),))
+
+
+# Lists and dicts, in a function that compiles whole
+
+
+def test_a_list_argument_is_the_callers_own():
+    def function(x, items):
+        items.append(work(x))
+        items[0] = items[0] + 1
+        return items
+
+    items = [X]
+    assert cond_dispatch(function)(X, items) is items
+    assert_close(items, [X + 1, work(X)])
+
+
+def test_dicts_keep_their_order():
+    def function(table):
+        total = jnp.zeros(3)
+        for value in table.values():
+            total = 2 * total + value
+        return {"z": total, "a": -total}
+
+    for table in ({"b": X, "a": -X}, {"a": -X, "b": X}):
+        assert observed(cond_dispatch(function), table)[0] == observed(function, table)[0]
+
+
+# Gradients
+
+
+def shrink(x):
+    sizes = []
+    while (x**2).sum() > 0.1:
+        x = work(x) / 4 + 0.06
+        sizes.append(x.sum() * random.random())
+    return sum(sizes) / math.sqrt(len(sizes))
+
+
+def with_an_exit(x):
+    for _ in range(4):
+        new = work(x) * random.random()
+        if new.max() < 0.5:
+            break
+        x = jnp.sqrt(new.max() - 0.5) * new
+    return x.sum()
+
+
+@pytest.mark.parametrize("function", [shrink, with_an_exit, lambda x: work(x)[x > 0].sum(), lambda x: float(x[0] * 2)])
+def test_eager_gradient(function):
+    assert_like_eager(jax.grad(function), wrap=lambda _: jax.grad(cond_dispatch(function)))
+
+
+def test_a_new_wrapper_of_a_new_closure_compiles_nothing():
+    def make(gain):
+        return cond_dispatch(lambda x: float(work(x * gain).sum()))
+
+    make(X)(X)
+    doubled = X * 2
+    with xla_compiles() as compiled:
+        result = make(doubled)(X)
+    assert compiled == []
+    assert_close(result, work(X * doubled).sum())
