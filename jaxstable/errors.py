@@ -12,7 +12,11 @@ class ControlFlowError(TypeError):
             return x[:2] if x.sum() > 0 else x
 
     have different shapes, and one `jax.jit` program has one result shape. Without the outer `jax.jit`,
-    each arm gets an executable of its own.
+    each arm gets an executable of its own. Likewise, a direct call runs `float(x)` as a host step, which `jax.jit`,
+    `vmap`, `scan`, `mode="device"` and the ahead-of-time methods do not allow.
+
+    A direct call raises it too for what host steps cannot mend, such as a collective on which devices disagree, a
+    host step that reads a per-device value, or a write that would leave a tracer behind.
     """
 
     __module__ = "jaxstable"

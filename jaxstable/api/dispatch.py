@@ -59,16 +59,19 @@ def cond_dispatch(
 ) -> Any:
     """`stable_jit` for functions with Python `if`, `while`, `for`, `match`, `assert` and `raise` on arrays.
 
-    The function means what it means in eager Python, or is refused with a `ControlFlowError`.
+    The function means what it means in eager Python. Where it cannot be one program, as with `float(x)`, progress
+    lines or `random.random()`, it takes host steps: it runs as Python, and its array work as compiled pieces.
+    `explain()` lists those lines. Under `jit`, `vmap` or `scan` it raises `ControlFlowError` instead.
 
     Args:
         fun: Any callable. Without it, the result is a decorator.
-        mode: "device" joins all paths in one program. "host" compiles one executable for each stretch
-            between branches and reads each predicate on the host, so branches may return different shapes.
-            "auto" takes "device" wherever that is possible.
-        max_iterations: A bound on loops whose length is traced, which `jit(grad(...))` needs. Running past
-            it is an error.
-        max_paths: How many paths may be traced one by one where arms cannot be merged.
+        mode: "device" joins all paths in one program, and takes no host steps. "host" compiles one executable for
+            each stretch between branches and reads each predicate on the host, so branches may return different
+            shapes. "auto" takes "device" wherever that is possible.
+        max_iterations: A bound on loops whose length is traced, which `jit(grad(...))` needs. In one program,
+            running past it is an error.
+        max_paths: How many paths may be traced one by one where arms cannot be merged. A value above the default
+            also raises the budget for tracing.
         **options: The options of `jax.jit`.
 
     Example:

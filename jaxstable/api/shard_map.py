@@ -103,6 +103,9 @@ def stable_shard_map(  # type: ignore[misc]
     A condition that all devices share may guard collectives. Under one that differs, each device runs only
     its own branch, and a collective inside it raises `ControlFlowError` instead of hanging.
 
+    Between host steps, each piece is a `shard_map` executable, and live values stay on their devices. A host step
+    may read only values that all devices share, and all processes must take the same path.
+
     Args:
         f: The per-device function. Without it, the result is a decorator.
         mesh, in_specs, out_specs, axis_names, check_vma: As for `jax.shard_map`.
