@@ -223,7 +223,7 @@ def _concrete_leaves(traced: TracedCall) -> frozenset[int]:
             if node not in inputs:
                 concrete.add(position)
             position += 1
-        else:
+        elif kinds.sorts(node.value):  # or else it has no place among JAX's leaves
             position += len(kinds.leaves(node.value))
     return frozenset(concrete)
 

@@ -1,5 +1,8 @@
 """JAX's caches of traced functions, and of narrowed arrays."""
 
+import gc
+import weakref
+
 import numpy as np
 from jax._src import ad_checkpoint, custom_derivatives, dtypes
 from jax._src.interpreters import partial_eval
@@ -17,6 +20,8 @@ _UNLISTED = (
     discharge._initial_style_jaxpr,
 )
 _REDUCTIONS = (lax._reduction_jaxpr, lax._variadic_reduction_jaxpr)
+# The arrays that traces have seen since the latest release, by id.
+_narrowed: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def _misses(caches: tuple) -> int:
@@ -52,7 +57,20 @@ def refresh_narrowed_copy(array: np.ndarray) -> None:
     """JAX keeps the 32-bit copy of a 64-bit NumPy array by identity, for as long as any jaxpr holds it."""
     if array.dtype == dtypes.canonicalize_dtype(array.dtype):
         return
+    _narrowed[id(array)] = array
     with np.errstate(all="ignore"):
         narrowed = np.asarray(dtypes.canonicalize_value(array))
         if narrowed.shape == array.shape and narrowed.flags.writeable:
             np.copyto(narrowed, array, casting="unsafe")
+
+
+def release_narrowed_copies() -> None:
+    """Even eager operations use such a copy, and so would miss later writes while a jaxpr lies in the garbage."""
+    if not _narrowed:
+        return
+    with np.errstate(all="ignore"):
+        copies = [weakref.ref(dtypes.canonicalize_value(array)) for array in list(_narrowed.values())]
+    _narrowed.clear()
+    for generation in range(len(gc.get_threshold())):
+        if any(copy() is not None for copy in copies):
+            gc.collect(generation)

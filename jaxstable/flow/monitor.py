@@ -64,6 +64,12 @@ class Monitor:
         """A message shows a value that differs from call to call."""
         self._judge(Touch.OUTPUT, "this line")
 
+    def note_write_in_place(self, label: str) -> None:
+        """To a NumPy argument, for which the trace has only a tracer."""
+        if self.has_host:
+            raise TouchesWorld(f"{origins.user_site()}: this writes into the NumPy array `{label}`. Pass a JAX array.")
+        self.has_let_through = True
+
     def _output(self, function: Callable, /, *args: object, **kwargs: object) -> object:
         current, caller = session.current(), sys._getframe(1)
         is_constant = all(values.is_constant(each) or values.is_inert(each) for each in (*args, *kwargs.values()))

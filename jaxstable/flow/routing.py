@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxstable import errors, loading, origins
+from jaxstable import errors, loading
+from jaxstable.cache.entry import Invocation
 from jaxstable.cache.reasons import HostLines
 from jaxstable.cache.runner import Runner
 from jaxstable.capture.calls import Call, Keywords
-from jaxstable.compat import traces
+from jaxstable.compat import trace_caches, traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.programs import fresh
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
     from jaxstable.flow.route import Route
     from jaxstable.flow.transform import Flow
-    from jaxstable.flow.whole import Habits, WholeTrial
+    from jaxstable.flow.whole import Failure, Habits
 
 
 class FlowRunner(Runner):
@@ -73,6 +74,27 @@ class FlowRunner(Runner):
         return self._host
 
     def _first_time(self, call: Call) -> Any:
+        """A trial that fails leaves no mark, so the call then starts from the beginning."""
+        outcome = self._try_whole(call)
+        if isinstance(outcome, Invocation):
+            try:
+                return self._run(outcome, was_traced=True)
+            finally:
+                del outcome  # it holds the operands
+                trace_caches.release_narrowed_copies()
+        trace_caches.release_narrowed_copies()
+        if outcome is None:
+            return self.transform.call_inline(call)
+        if outcome.is_refusal:
+            self._route_to_host(outcome)
+            return self._on_host(*call)
+        # Most likely the error is the user's own, and pieces would only delay it.
+        result = self._on_host(*call) if self.transform.is_mapped else call.run()
+        self._route_to_host(outcome)
+        return result
+
+    def _try_whole(self, call: Call) -> Invocation | Failure | None:
+        """None if the call must run inline."""
         with loading.modules():
             from jaxstable.flow import whole
 
@@ -84,25 +106,12 @@ class FlowRunner(Runner):
             is_from_function = isinstance(error, ControlFlowError) or any(error is each for each in trial.errors)
             if errors.is_final(error) or not is_from_function:
                 raise
-            failure = error
-        else:
-            return self.transform.call_inline(call) if compiled is None else self._run(compiled.invocation, True)
-        # The trial has left no mark, so the call starts from the beginning.
-        if isinstance(failure, ControlFlowError):
-            self._route_to_host(trial, failure)
-            return self._on_host(*call)
-        # Most likely the error is the user's own, and pieces would only delay it.
-        result = self._on_host(*call) if self.transform.is_mapped else call.run()
-        self._route_to_host(trial, failure)
-        return result
+            return trial.failure(error)
+        return None if compiled is None else compiled.invocation
 
-    def _route_to_host(self, trial: WholeTrial, failure: Exception) -> None:
+    def _route_to_host(self, failure: Failure) -> None:
         """Send later calls like this one there without a trial, and keep the reason for `explain()`."""
         from jaxstable.flow.route import Route
 
-        reason = str(failure).partition("\n")[0]
-        if not isinstance(failure, ControlFlowError):
-            reason = f"under a trace, this raises {type(failure).__name__}: {reason}"
-        site = (origins.sites_of(failure) or [origins.user_site()])[-1]
-        (self._host or self._new_host()).note(reason, site)
-        self._route = Route.like(trial.snapshot, self._route)
+        (self._host or self._new_host()).note(failure.reason, failure.site)
+        self._route = Route.like(failure.snapshot, self._route)

@@ -94,6 +94,7 @@ class Session:
         self.failures: list[Failure] = []  # a failure's code is its position here, plus one
         self.raising_branches = 0  # how many so far had an arm that raises
         self.has_branched = False  # on a traced condition
+        self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
         self.has_narrowed = False  # a tracer has stood for a NumPy value, or a merged object for the originals
         self.unseen_lists: set[int] = set()  # the ids of those to which a piece only appends; see `readings`

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from jaxstable import origins
 from jaxstable.capture import generators, values
-from jaxstable.capture.snapshot import Node
+from jaxstable.capture.snapshot import Node, Snapshot
 from jaxstable.capture.sources import Source
 from jaxstable.capture.templates import Const
 from jaxstable.errors import ControlFlowError
@@ -28,6 +29,15 @@ class Habits:
     near_misses: int = 0  # traces in which only the value of a number kept Python from a host step
 
 
+class Failure(NamedTuple):
+    """Why there is no one program. Unlike the error, it keeps nothing of the trace alive."""
+
+    reason: str
+    site: origins.Site
+    is_refusal: bool  # or else the function itself has raised
+    snapshot: Snapshot | None
+
+
 class WholeTrial(FlowTrial):
     """Gives up on one program where that would be right only for this call."""
 
@@ -35,8 +45,16 @@ class WholeTrial(FlowTrial):
         super().__init__(transform, has_host=True)
         self._habits = habits
 
+    def failure(self, error: Exception) -> Failure:
+        reason, is_refusal = str(error).partition("\n")[0], isinstance(error, ControlFlowError)
+        if not is_refusal:
+            reason = f"under a trace, this raises {type(error).__name__}: {reason}"
+        return Failure(reason, (origins.sites_of(error) or [origins.user_site()])[-1], is_refusal, self.snapshot)
+
     def accept(self, traced: TracedCall) -> None:
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()
+        if traced.recording.effects.changes_buffers:
+            raise ControlFlowError(f"{definition}: the function writes into a NumPy array. Keep it in a JAX array.")
         for node, state, problem in _restless_states(traced):
             self._habits.states[node.source].add(state)
             if len(self._habits.states[node.source]) >= _TRACES_OF_A_HABIT:

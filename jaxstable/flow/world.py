@@ -63,7 +63,8 @@ def touch_of(function: Any) -> Touch | None:
         return touch_by_name(str(module), function.__name__, owner)
     cls = function if issubclass(type(function), type) else type(function)
     if not origins.is_library_class(cls) or cls in generators.CLASSES:
-        return None
+        has_finalizer = cls is function and hasattr(cls, "__del__")  # which would run when the trace lets go
+        return Touch.OTHER if has_finalizer else None
     is_compiled_function = cls.__name__ == "cython_function_or_method"
     module, name = (function.__module__, function.__name__) if is_compiled_function else (cls.__module__, cls.__name__)
     return touch_by_name(str(module), name, owner)

@@ -26,6 +26,7 @@ class Effects:
         self._request = request
         self._snapshot = request.snapshot
         self.has_standing_writes = False
+        self.changes_buffers = False  # of NumPy arrays
         self.read_back: Node | None = None  # something that it reads, and changes in a way that cannot be repeated
         self.equivalents: dict[Node, object] = {}  # what a library has turned a constant of its own into
         self.repeated: set[tuple[Node, Step]] = set()  # the places of each kind of write
@@ -124,6 +125,7 @@ class Effects:
     def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
         node = change.record.node
         self.has_standing_writes = True
+        self.changes_buffers |= node.kind is Kind.NUMPY
         self.standing.update((node, step) for step in change.steps)
         if change.is_read_back:
             self.read_back = self.read_back or node.children.get(change.steps[0], node)

@@ -28,6 +28,7 @@ from jaxstable.tracing.transform import Shardings
 _MAX_DEPTH = 100
 # The objects of these nodes are never handed back as the caller's own.
 _NOT_GIVEN = (Kind.CONSTANT, Kind.SCALAR, Kind.TREE, Kind.INPUT, Kind.ALIAS, Kind.KNOWN)
+_MADE_ARRAYS = (Kind.CONSTANT, Kind.NUMPY)
 
 
 def _is_update_of_state(change: Change) -> bool:
@@ -82,11 +83,12 @@ class Splitter(Disassembler):
         self.knows_all_objects = request.snapshot.obstacle is None
         self._nodes = {id(node.value): node for node in reversed(request.snapshot.nodes) if node.kind not in _NOT_GIVEN}
         self._nodes.update({id(copy): node for node, copy in copies.items()})
-        # An input that is only stored comes back as the caller's own, so that a Python number stays one.
+        # An input that is only stored comes back as the caller's own, so that a Python number stays one. A captured
+        # number or NumPy array is an input only if it flows into JAX, which may give the tracer back as its array.
         self._inputs = {
             id(tracer): node
             for node, tracer in tracers.items()
-            if node not in request.donated and id(tracer) not in self._nodes
+            if node not in request.donated and id(tracer) not in self._nodes and node.kind not in _MADE_ARRAYS
         }
         # The caller's containers that come back as they are. Donation or `out_shardings` needs new arrays.
         self._own_containers = {

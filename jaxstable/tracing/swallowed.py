@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 
 import jax
+import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import values
@@ -22,6 +23,7 @@ from jaxstable.tracing.request import Request
 
 _OUTPUTS = ("print", "debug", "info", "warning", "warn")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+_REWRITTEN_CALLS = "jaxstable.flow.runtime.calls"  # makes those of the user's code, such as `%` and `str`
 
 
 class Questions:
@@ -71,6 +73,10 @@ class Questions:
             behind.append(node)
         self.steering.update(behind)
         self.flags.update(node for node in behind if node.kind is Kind.SCALAR and type(node.value) is bool)
+
+    def numpy_argument(self, tracer: jax.Array) -> Node | None:
+        node = self._inputs.get(id(tracer))
+        return node if node is not None and node.kind is Kind.INPUT and isinstance(node.value, np.ndarray) else None
 
     def depends_on_data(self, tracer: jax.Array) -> bool:
         """Whether it is known to be a tracer whichever inputs are concrete."""
@@ -137,7 +143,8 @@ def _only_shows_text(caller: FrameType) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module == "logging":
             return True
-        if not origins.only_relays(frame) and frame.f_code.co_name not in ("__repr__", "__str__"):
+        is_for_the_user = origins.only_relays(frame) or module.startswith(_REWRITTEN_CALLS)
+        if not is_for_the_user and frame.f_code.co_name not in ("__repr__", "__str__"):
             is_trusted = origins.is_library_file(frame.f_code.co_filename) and origins.is_stateless_package(module)
             return is_trusted or _is_inside_output(frame.f_code, frame.f_lasti)
     return False

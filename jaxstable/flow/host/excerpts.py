@@ -6,6 +6,7 @@ Being a closure, it is cached like any other: lists and objects are the caller's
 import ast
 import copy
 import types
+from collections.abc import Container
 from typing import NamedTuple, cast
 
 from jaxstable.flow.host.form import HostForm, Start
@@ -25,10 +26,14 @@ class Excerpt(NamedTuple):
     code: types.CodeType
     inputs: list[str]  # the variable behind each of its cells
     outputs: list[str]
+    rebound: list[str]  # the inputs that it assigns too. Without a value, any may cause a NameError of our making
 
 
-def make(form: HostForm, start: Start, stop: int) -> Excerpt:
-    """A `stop` beyond the last step is for a run that ends the function, and whose output is what that returns."""
+def make(form: HostForm, start: Start, stop: int, bound: Container[str]) -> Excerpt:
+    """A `stop` beyond the last step is for a run that ends the function, and whose output is what that returns.
+
+    `bound` has the variables that have a value now.
+    """
     sequence, unit = start.sequence, start.sequence.unit
     steps = sequence.steps[start.position : stop]
     body, pending = _nested_again(steps)
@@ -49,14 +54,22 @@ def make(form: HostForm, start: Start, stop: int) -> Excerpt:
         body.append(ast.copy_location(ast.Return(returned), steps[-1].in_piece))
     rebound = sorted((assigned - unit.shared) & Liveness(body).at_start)
     declarations = syntax.declarations(unit.globals, assigned & unit.shared)
-    body = [*declarations, *(assign(name, load(BEFORE + name)) for name in rebound), *body]
+    body = [*declarations, *(_taking_over(name, name in bound) for name in rebound), *body]
     function = syntax.function_definition(f"{RUNTIME}piece", syntax.parameters(), body)
     ast.fix_missing_locations(ast.copy_location(function, steps[0].in_piece))
 
     around = sorted({*unit.variables, *unit.temporaries, *(BEFORE + name for name in rebound)})
     code = definitions.compile_in_place(function, around, form.original, form.definition)
     convert.remember(code, form.definition._replace(node=function))
-    return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs)
+    return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs, rebound)
+
+
+def _taking_over(name: str, is_bound: bool) -> ast.stmt:
+    """A variable may have no value yet, as when a loop is about to give it its first."""
+    statement = assign(name, load(BEFORE + name))
+    if is_bound:
+        return statement
+    return ast.Try([statement], [ast.ExceptHandler(load("NameError"), None, [ast.Pass()])], [], [])
 
 
 def exit_among(steps: list[Step]) -> int | None:

@@ -42,6 +42,11 @@ def _truth(test: ast.expr) -> ast.expr:
     return ast.BoolOp(ast.Or(), [is_true, ast.BoolOp(ast.And(), [is_other, _host("truth", test)])])
 
 
+def _releasing(temporaries: list[str]) -> Statements:
+    """Or they would keep large arrays and open generators alive."""
+    return [ast.Assign([store(name) for name in temporaries], constant(None))] if temporaries else []
+
+
 def _changed(node: Syntax, **fields: object) -> Syntax:
     new = copy.copy(node)
     for name, value in fields.items():
@@ -87,8 +92,7 @@ class Flattener:
             if len(self._sequence.steps) > count:
                 last = self._sequence.steps[-1]
                 last.ends_statement = True
-                if self._temporaries:  # or they would keep large arrays and open generators alive
-                    last.on_host.append(ast.Assign([store(name) for name in self._temporaries], constant(None)))
+                last.on_host += _releasing(self._temporaries)
         self._statement, self._temporaries = outer
 
     def _add(self, role: Role, in_piece: ast.stmt, at: ast.AST, on_host: Statements | None = None) -> Step:
@@ -128,7 +132,8 @@ class Flattener:
         if isinstance(node, ast.Call):
             call = self._call(node)
             on_host = _changed(call, func=_host("callee", call.func))
-            return self._compute(Role.COMPUTE, call, lambda name: [assign(name, on_host)])
+            spent = [each.id for each in call.args if isinstance(each, ast.Name) and each.id in self._temporaries]
+            return self._compute(Role.COMPUTE, call, lambda name: [assign(name, on_host), *_releasing(spent)])
         if isinstance(node, ast.JoinedStr) and len(node.values) > 1:
             return self._text(node)
         if isinstance(node, ast.Yield | ast.YieldFrom):

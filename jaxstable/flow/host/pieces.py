@@ -5,9 +5,10 @@ A piece has no effect until its program has run, so it can always decline, and l
 
 import collections
 import enum
+import traceback
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,7 +21,7 @@ from jaxstable.cache.runner import Runner
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Snapshot
-from jaxstable.compat import config, error_kinds, traces
+from jaxstable.compat import config, error_kinds, trace_caches, traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow.host import exactness, packing
 from jaxstable.flow.monitor import Monitor
@@ -58,12 +59,20 @@ class Declined(enum.Enum):
 class WouldRaise(Exception):
     """The program has found that the steps raise, or cannot serve this call. It has changed nothing."""
 
-    def __init__(self, error: BaseException | None = None) -> None:
+    def __init__(self, error: BaseException | None = None, devices_may_differ: bool = False) -> None:
         self.error = error
+        self.devices_may_differ = devices_may_differ
 
 
-class NoArrayWork(ControlFlowError):
-    """The steps are plain Python."""
+class Failure(NamedTuple):
+    """Why a piece is closed. Unlike the error, it keeps nothing of the trace alive."""
+
+    reason: str  # empty if the steps are plain Python
+    frames: Sequence[traceback.FrameSummary]
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls(str(error).partition("\n")[0], traceback.extract_tb(error.__traceback__))
 
 
 class PieceTransform(Flow):
@@ -103,7 +112,7 @@ class PieceTrial(FlowTrial):
         return super().staged(traced)
 
     def policy(self, traced: TracedFunction) -> Policy:
-        return _PiecePolicy(traced, is_host_mode=False, may_run_eagerly=not self.transform.is_mapped)
+        return _PiecePolicy(traced, may_run_eagerly=not self.transform.is_mapped)
 
     def executor(self, program: Program, policy: Policy | None, operands: Sequence[object]) -> Callable:
         return program.jitted if self.transform.is_mapped else packing.executor(program, operands)
@@ -114,11 +123,11 @@ class PieceTrial(FlowTrial):
         self._traced_function = None  # it holds tracers
         eqns = list(jaxprs.nested_equations(jaxpr.eqns))
         if not eqns:
-            raise NoArrayWork
+            raise ControlFlowError  # the steps are plain Python, which needs no reason
         if function.failures and jaxpr.effects:
             raise _refusal("it may raise after a callback", "Move the callback after the check.")
-        # On a mesh, the condition may differ between devices, and then only a program can follow it.
-        if not self.transform.is_mapped and exactness.has_inexact_numbers(function, jaxpr):
+        # Only a program can follow a condition that differs between devices.
+        if not function.devices_may_differ and exactness.has_inexact_numbers(function, jaxpr):
             raise _refusal("a Python value here depends on a traced condition", "Make it a JAX array from the start.")
         if (problem := exactness.why_not_repeatable(traced)) is not None:
             raise _refusal(problem, "Keep that apart from the array work.")
@@ -134,6 +143,10 @@ def _refusal(problem: str, remedy: str) -> ControlFlowError:
 class _PiecePolicy(FlowPolicy):
     """Leaves an exception to Python, which makes the writes before it and has the real values for its message."""
 
+    def __init__(self, traced: TracedFunction, may_run_eagerly: bool) -> None:
+        super().__init__(traced, is_host_mode=False, may_run_eagerly=may_run_eagerly)
+        self.devices_may_differ = traced.devices_may_differ
+
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
         if super().runs_eagerly(operands):
             raise WouldRaise
@@ -143,7 +156,7 @@ class _PiecePolicy(FlowPolicy):
         if values.is_tracer(selector):
             raise WouldRaise
         if (position := values.read_integer(selector)) < 0:
-            raise WouldRaise(self._failures[-position - 1].exception())
+            raise WouldRaise(self._failures[-position - 1].exception(), self.devices_may_differ)
         return 0
 
 
@@ -167,7 +180,7 @@ class PieceRunner(Runner):
     ) -> None:
         super().__init__(_PieceCache(code, on_miss), transform)
         self.function.runners[()] = self
-        self.failure: Exception | None = None  # why it is closed
+        self.failure: Failure | None = None  # why it is closed
         self._may_decline = may_decline
         self._error_count = 0
 
@@ -188,6 +201,12 @@ class PieceRunner(Runner):
             return Declined.FOR_GOOD
         if self._may_decline and (config.jit_is_disabled() or self._is_passing_shape(call)):
             return Declined.FOR_NOW
+        try:
+            return self._first_time(call)
+        finally:
+            trace_caches.release_narrowed_copies()
+
+    def _first_time(self, call: Call) -> Any:
         trial = self.transform.trial()
         assert isinstance(trial, PieceTrial)
         try:
@@ -203,7 +222,7 @@ class PieceRunner(Runner):
         return self._run(compiled.invocation, was_traced=True)
 
     def close(self, failure: Exception) -> Declined:
-        self.failure = failure
+        self.failure = Failure.of(failure)
         return Declined.FOR_GOOD
 
     def _after_error(self, error: Exception) -> Declined:

@@ -253,7 +253,8 @@ class Planner:
         messages = [node.msg for node in nodes if isinstance(node, ast.Assert) and node.msg]
         only_if_raising = set(liveness.walk_scope([*messages, *(n for n in nodes if isinstance(n, ast.Raise))]))
         for node in nodes:
-            is_host_step = isinstance(node, _NEVER_IN_A_PIECE)
+            unbinds = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)
+            is_host_step = unbinds or isinstance(node, _NEVER_IN_A_PIECE)
             if isinstance(node, ast.FormattedValue) and node not in only_if_raising:
                 is_host_step = not self._are_python(node)
             elif isinstance(node, ast.Call) and node not in only_if_raising:

@@ -5,8 +5,7 @@ import dataclasses
 import itertools
 import re
 import threading
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,7 @@ from jaxstable.capture.sources import CONTENTS
 from jaxstable.capture.values import MISSING
 from jaxstable.flow.host import excerpts
 from jaxstable.flow.host.form import HostForm, Start
-from jaxstable.flow.host.pieces import Declined, NoArrayWork, PieceRunner, WouldRaise
+from jaxstable.flow.host.pieces import Declined, Failure, PieceRunner, WouldRaise
 from jaxstable.flow.host.planning import Planner
 from jaxstable.flow.host.steps import TEMPORARY, Role, Step
 from jaxstable.flow.rewrite import liveness, syntax
@@ -36,6 +35,7 @@ class _Piece:
     code: CodeType
     pick_inputs: Callable[[tuple], tuple]
     outputs: Sequence[int] | int  # an only one is returned bare
+    rebound: Sequence[int]
     stop: int
     runner: PieceRunner
 
@@ -60,14 +60,13 @@ class Site:
             try:
                 outputs = call(function)
             except WouldRaise as signal:
-                if self._host.transform.is_mapped and signal.error is not None:
-                    raise signal.error from None  # perhaps on only some devices, so that Python could not follow
+                if signal.devices_may_differ and signal.error is not None:
+                    raise signal.error from None  # as Python could not follow each device
                 outputs = Declined.FOR_NOW
             if type(outputs) is Declined:
                 if outputs is Declined.FOR_GOOD:
                     continue
-                # An exception would lose what the function has assigned, which a handler could see.
-                if self._host.transform.is_mapped or self._start.sequence.is_protected:
+                if not self._may_run_as_it_is(piece, cells):
                     return 0
                 outputs = function()
             if type(positions) is int:
@@ -80,6 +79,13 @@ class Site:
             return 0
         shorter = self._plan(frame)
         return 0 if shorter is None else self.run(frame, [shorter])
+
+    def _may_run_as_it_is(self, piece: _Piece, cells: tuple) -> bool:
+        """Or else each step is taken by itself."""
+        # An exception would lose what the function has assigned, which a handler could see.
+        if self._host.transform.is_mapped or self._start.sequence.is_protected:
+            return False
+        return all(objects.read(cells[position], CONTENTS) is not MISSING for position in piece.rebound)
 
     # Planning
 
@@ -97,7 +103,7 @@ class Site:
             stop, reason = planner.plan(limit, self._host.transform.is_mapped)
             self._pieces = tuple(piece for piece in self._pieces if piece.runner.table.rows)
             if stop:
-                self._pieces += (self._new_piece(stop, names),)
+                self._pieces += (self._new_piece(stop, names, bound),)
                 return self._pieces[-1]
             if reason:
                 self._note(reason)
@@ -106,28 +112,29 @@ class Site:
                 self._leave()
             return None
 
-    def _new_piece(self, stop: int, names: Sequence[str]) -> _Piece:
-        code, inputs, outputs = excerpts.make(self._form, self._start, stop)
+    def _new_piece(self, stop: int, names: Sequence[str], bound: Container[str]) -> _Piece:
+        code, inputs, outputs, rebound = excerpts.make(self._form, self._start, stop, bound)
         pick = picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
         positions = [names.index(name) for name in outputs]
-        return _Piece(runner.call, code, pick, positions[0] if len(positions) == 1 else positions, stop, runner)
+        returned = positions[0] if len(positions) == 1 else positions
+        return _Piece(runner.call, code, pick, returned, [names.index(name) for name in rebound], stop, runner)
 
     def _after_failure(self, piece: _Piece) -> int:
         """The position of the step that is to blame, or failing that one in the middle."""
         failure, first = piece.runner.failure, self._start.position
         assert failure is not None
         steps = self._start.sequence.steps[first : piece.stop]
-        blamed = 0 if isinstance(failure, NoArrayWork) else _raised_at(failure, piece.code, steps)
+        blamed = _raised_at(failure, piece.code, steps) if failure.reason else 0
         if blamed is None:
             blamed = _first_to_name(failure, steps)
         if blamed is None:
             blamed = len(steps) // 2
         if not self._host.transform.is_mapped:
             blamed = min(blamed, excerpts.exit_among(steps) or blamed)
-        if not blamed and not isinstance(failure, NoArrayWork):
-            self._note(_without_our_names(str(failure).partition("\n")[0]))
-        piece.runner.failure = NoArrayWork()  # the real one holds the frames of the trace
+        if not blamed and failure.reason:
+            self._note(_without_our_names(failure.reason))
+        piece.runner.failure = Failure("", ())  # in case it is still the last, and is asked again
         return first + blamed
 
     def _note(self, reason: str) -> None:
@@ -135,10 +142,10 @@ class Site:
         self._host.note(reason, origins.Site(self._form.code.co_filename, step.in_piece.lineno, ""))
 
 
-def _raised_at(error: BaseException, code: CodeType, steps: Sequence[Step]) -> int | None:
+def _raised_at(failure: Failure, code: CodeType, steps: Sequence[Step]) -> int | None:
     """The innermost step around the instruction of the piece that was running."""
-    entries = traceback.extract_tb(error.__traceback__, limit=None)
-    entry = next((each for each in entries if (each.filename, each.name) == (code.co_filename, code.co_name)), None)
+    own = code.co_filename, code.co_name
+    entry = next((each for each in failure.frames if (each.filename, each.name) == own), None)
     if entry is None or entry.colno is None:
         return None
     span = (entry.lineno, entry.colno), (entry.end_lineno, entry.end_colno)
@@ -151,9 +158,9 @@ def _raised_at(error: BaseException, code: CodeType, steps: Sequence[Step]) -> i
     return None
 
 
-def _first_to_name(error: BaseException, steps: Sequence[Step]) -> int | None:
+def _first_to_name(failure: Failure, steps: Sequence[Step]) -> int | None:
     """The first step that spells the innermost part of what the error names, as `log` of `self.log[3]`."""
-    label = re.search(r"`(.+?)`", str(error))
+    label = re.search(r"`(.+?)`", failure.reason)
     for name in reversed(re.findall(r"[^\W\d]\w*", label[1].replace(excerpts.BEFORE, "")) if label else []):
         for position, step in enumerate(steps):
             attributes = {node.attr for node in ast.walk(step.in_piece) if isinstance(node, ast.Attribute)}

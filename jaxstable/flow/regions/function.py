@@ -37,6 +37,7 @@ class TracedFunction:
     failures: list[Failure]
     difference: str  # between the endings
     has_branched: bool
+    devices_may_differ: bool
     has_unbounded_loop: bool
     has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
     has_narrowed: bool  # see `Session`, or such a number is among the results
@@ -88,6 +89,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         current.failures,
         difference,
         current.has_branched,
+        current.devices_may_differ,
         current.has_unbounded_loop,
         has_traced_numbers=bool(current.tracing_numbers),
         has_narrowed=current.has_narrowed or returns_numbers or any(each.replaces_objects for each in groups.merges),

@@ -15,7 +15,8 @@ from jaxstable.flow.rewrite import definitions, statements, syntax
 from jaxstable.flow.session import RUNTIME
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_SEES_ITS_FRAME = frozenset({"locals", "eval", "exec", "_getframe", "currentframe"})
+_SEE_THEIR_CALLER = frozenset({"locals", "eval", "exec"})  # unlike a method of that name, such as `model.eval`
+_GIVE_A_FRAME = frozenset({"_getframe", "currentframe"})
 _MAX_REMEMBERED = 4096
 _rewritten: dict[tuple[types.CodeType, str], types.CodeType | None] = {}
 _excerpts: dict[int, definitions.Definition] = {}  # by the id of the code
@@ -43,7 +44,15 @@ def definition_of(function: types.FunctionType) -> definitions.Definition | None
 
 def _sees_its_frame(node: ast.AST) -> bool:
     """Judged by the source, because a test runner may add `locals()` to the code of every assert."""
-    return any(syntax.last_name(each) in _SEES_ITS_FRAME for each in ast.walk(node))
+    for each in ast.walk(node):
+        match each:
+            case ast.Name(name) | ast.Attribute(ast.Name("builtins"), name) if name in _SEE_THEIR_CALLER:
+                return True
+            case ast.Call(ast.Name("vars" | "dir"), []):
+                return True
+        if syntax.last_name(each) in _GIVE_A_FRAME:
+            return True
+    return False
 
 
 def _rewritten_code(function: types.FunctionType) -> types.CodeType | None:

@@ -196,6 +196,9 @@ class Rewriter:
             return [self._raise(node)]
         if isinstance(node, Enclosing):
             return [self._enclosing(node, level)]
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "sort"))):
+                return [ast.Expr(call("check_update", load(name))), expressions.visit(node)]
         return [expressions.visit(node)]
 
     def _assert(self, node: ast.Assert) -> ast.stmt:
@@ -216,13 +219,13 @@ class Rewriter:
         if isinstance(node.op, ast.Add | ast.Sub):
             node.value = call("as_number", node.value)
         if not isinstance(node.target, ast.Name):
-            return self._update_through_name(node, node.target) if isinstance(node.op, ast.Pow) else [node]
+            return self._update_through_name(node, node.target)
         if isinstance(node.op, ast.Pow):
             node.value = call("exponent", load(node.target.id), node.value, is_negation(node.value))
         return [ast.Expr(call("check_update", load(node.target.id))), node]
 
     def _update_through_name(self, node: ast.AugAssign, place: ast.Attribute | ast.Subscript) -> Statements:
-        """`a[k] **= v` in the steps that Python takes, so that the old value can be seen and each part runs once."""
+        """`a[k] += v` in the steps that Python takes, so that the old value can be seen and each part runs once."""
         steps: Statements = []
 
         def held(name: str, value: ast.expr) -> ast.expr:
@@ -230,7 +233,7 @@ class Rewriter:
             return load(RUNTIME + name)
 
         if isinstance(place, ast.Subscript) and any(isinstance(each, ast.Slice) for each in ast.walk(place.slice)):
-            return [node]  # a slice is no Python int
+            return [node]  # a slice is no Python int, and a tracer refuses to be assigned one
         place.value = held("holder", place.value)
         if isinstance(place, ast.Subscript):
             place.slice = held("key", place.slice)

@@ -101,9 +101,14 @@ def power(base: Any, value: object, is_negation: bool = False) -> object:
 
 
 def check_update(value: object) -> None:
-    """`+=` changes a NumPy array in place, but only rebinds a tracer that stands for one."""
-    if values.is_tracer(value) and (stand_in := stand_ins.find(value)):
+    """`+=` or `sort` changes a NumPy array in place, but only rebinds a tracer that stands for one."""
+    if not values.is_tracer(value):
+        return
+    if stand_in := stand_ins.find(value):
         stand_ins.give_up(stand_in)
+    current = session.local.session
+    if current is not None and current.questions is not None and (node := current.questions.numpy_argument(value)):
+        current.monitor.note_write_in_place(node.label)
 
 
 def converted_number(cls: type, *args: object, **kwargs: object) -> object:
