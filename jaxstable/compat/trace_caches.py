@@ -64,6 +64,11 @@ def refresh_narrowed_copy(array: np.ndarray) -> None:
             np.copyto(narrowed, array, casting="unsafe")
 
 
+def may_be_held(array: np.ndarray) -> bool:
+    """Whether some jaxpr may have this array as a constant. JAX then refers to it weakly."""
+    return weakref.getweakrefcount(array) > 0
+
+
 def release_narrowed_copies() -> None:
     """Even eager operations use such a copy, and so would miss later writes while a jaxpr lies in the garbage."""
     if not _narrowed:

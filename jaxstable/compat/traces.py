@@ -1,10 +1,11 @@
 """The running transformations, their tracers, and the types of values."""
 
+import contextlib
 from collections.abc import Iterator
 
 import jax
 from jax._src import core
-from jax._src.interpreters import ad, batching
+from jax._src.interpreters import ad, batching, partial_eval
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxstable.compat.classes import ArrayImpl, Aval, KeyArray, Trace
@@ -52,6 +53,19 @@ def has_concrete_values() -> bool:
 def equation_count(trace: Trace) -> int:
     """How many equations a trace that stages has recorded so far."""
     return len(trace.frame.tracing_eqns)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def releasing_on_error() -> Iterator[None]:
+    """A trace that stages and is left by an exception keeps its constants for ever, through their finalizers."""
+    trace = current_trace()
+    try:
+        yield
+    except BaseException:
+        if isinstance(trace, partial_eval.DynamicJaxprTrace):
+            trace.frame.constvar_to_val.clear()
+            trace.frame.tracing_eqns.clear()
+        raise
 
 
 def trace_of(tracer: jax.Array) -> Trace:

@@ -44,6 +44,7 @@ class Monitor:
         self.has_readings = False
         self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
         self.has_let_through = False  # something that a direct call would have done on the host
+        self._stopped: str | None = None  # why
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
         self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
         modules = () if snapshot is None else snapshot.library_modules
@@ -64,10 +65,14 @@ class Monitor:
         """A message shows a value that differs from call to call."""
         self._judge(Touch.OUTPUT, "this line")
 
-    def note_write_in_place(self, label: str) -> None:
-        """To a NumPy argument, for which the trace has only a tracer."""
+    def note_write_in_place(self, which: str) -> None:
+        """Into a NumPy array, in a way that the program would not follow."""
+        self.note_host_step(f"this writes into the NumPy array {which}. Use a JAX array and `.at`.")
+
+    def note_host_step(self, reason: str) -> None:
+        """Without a host, the trace goes on as it would under `jax.jit`."""
         if self.has_host:
-            raise TouchesWorld(f"{origins.user_site()}: this writes into the NumPy array `{label}`. Pass a JAX array.")
+            self._stop(reason)
         self.has_let_through = True
 
     def _output(self, function: Callable, /, *args: object, **kwargs: object) -> object:
@@ -87,8 +92,12 @@ class Monitor:
         if touch is Touch.WAIT and not self.is_piece:
             return
         if self.has_host or touch is Touch.INPUT:
-            _stop(touch, name)
+            self._stop(reason_for(touch, name))
         self.has_let_through = True
+
+    def _stop(self, reason: str) -> NoReturn:
+        self._stopped = f"{origins.user_site()}: {reason}"
+        raise TouchesWorld(self._stopped)
 
     # Other code
 
@@ -102,7 +111,9 @@ class Monitor:
         finally:
             if state is not None and generators.state_of(np.random) != state:
                 generators.restore(np.random.rand.__self__, state)  # type: ignore[attr-defined]
-                _stop(Touch.INPUT, "numpy.random")
+                self._stop(reason_for(Touch.INPUT, "numpy.random"))
+        if self._stopped is not None:  # and a bare `except` has swallowed that
+            raise TouchesWorld(self._stopped)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         caller = frame if event == "c_call" else frame.f_back if event == "call" else None
@@ -134,10 +145,6 @@ class Monitor:
 def reason_for(touch: Touch, name: str) -> str:
     subject = name if " " in name else f"`{name}`"
     return f"{subject} {touch.value}. {_REMEDIES[touch]}"
-
-
-def _stop(touch: Touch, name: str) -> NoReturn:
-    raise TouchesWorld(f"{origins.user_site()}: {reason_for(touch, name)}")
 
 
 def _may_lead_outside(snapshot: Snapshot) -> bool:

@@ -1,6 +1,8 @@
 """Stages a function with control flow, for the cache or as part of its caller's trace."""
 
+import inspect
 from collections.abc import Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -82,6 +84,19 @@ def _require_one_name_each(traced: TracedCall) -> None:
             )
 
 
+def _require_repeatable(call: Call, snapshot: Snapshot) -> None:
+    """Such a call cannot be tried without leaving a mark."""
+    code = getattr(call.fun, "__code__", None) if type(call.fun) in (FunctionType, MethodType) else None
+    where = origins.user_site() if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+    if (used_up := snapshot.consumable) is not None:
+        raise ControlFlowError(
+            f"{where}: `{used_up.label}` is a {type(used_up.value).__name__}, which changes when it is used. Take what "
+            "the function needs from it outside, and pass that in."
+        )
+    if code is not None and code.co_flags & inspect.CO_COROUTINE:
+        raise ControlFlowError(f"{where}: this function is async. Decorate the functions that do its array work.")
+
+
 class FlowStager(Stager):
     """Runs the attempts that trace the same values, with the precautions that each shows to be needed."""
 
@@ -98,11 +113,8 @@ class FlowStager(Stager):
         trial = self._trial
         trial.is_hopeless = True
         try:
-            if trial.has_host and (used_up := self._snapshot.consumable) is not None:
-                raise ControlFlowError(
-                    f"{origins.user_site()}: `{used_up.label}` is a {type(used_up.value).__name__}, which changes when "
-                    "it is used. Take what the function needs from it outside, and pass that in."
-                )
+            if trial.has_host:
+                _require_repeatable(call, self._snapshot)
             monitor = trial.new_monitor(self._snapshot)
             traced = self._trace(call, monitor, python_scalars)
             if isinstance(traced, Correction):

@@ -75,8 +75,8 @@ class WholeTrial(FlowTrial):
 def _restless_states(traced: TracedCall) -> Iterator[tuple[Node, Hashable, str]]:
     """The values that this trace is tied to, though the call itself changes them."""
     recording = traced.recording
-    for node, length in recording.effects.grown.items():
-        yield node, length, f"the function reads `{node.label}`, which grows. Only append to it, or fill an array."
+    for node, length in recording.effects.resized.items():
+        yield node, length, f"the function reads `{node.label}`, whose length changes. Only append, or fill an array."
     for node in places.rewritten(recording):
         if node not in recording.inputs and node not in recording.numbers:
             problem = f"Python needs the value of `{node.label}`, which keeps changing. Use jax.numpy on it."

@@ -36,13 +36,13 @@ _SELF_CONTAINED = frozenset({
 _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "thread_time", "now", "today", "utcnow"})
 _LOG_LEVELS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "fatal", "log"})
 # In a package that is otherwise self-contained:
-_USE_FILES_OR_SETTINGS = frozenset({
-    "breakpoint", "dump", "fromfile", "genfromtxt", "input", "load", "loadmat", "loadtxt", "memmap", "open", "save",
-    "savemat", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr", "tofile",
-    "tree_deserialise_leaves", "tree_serialise_leaves",
+_HAVE_EFFECTS = frozenset({
+    "acquire", "breakpoint", "dump", "fromfile", "genfromtxt", "input", "load", "loadmat", "loadtxt", "memmap", "open",
+    "release", "save", "savemat", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr", "spawn",
+    "tofile", "tree_deserialise_leaves", "tree_serialise_leaves",
 })  # fmt: skip
 _JAX_WAITS = frozenset({
-    "block_until_ready", "clear_caches", "device_get", "effects_barrier", "start_trace", "stop_trace",
+    "block_until_ready", "breakpoint", "clear_caches", "device_get", "effects_barrier", "start_trace", "stop_trace",
 })  # fmt: skip
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _METHODS = (types.MethodType, types.BuiltinMethodType)
@@ -86,13 +86,13 @@ def touch_by_name(module: str, name: str, owner: object) -> Touch | None:
         return Touch.INPUT
     if module == "numpy.random.mtrand" and name == "seed":
         return Touch.INPUT
-    if package == "jax" and (name in _JAX_WAITS or name in _USE_FILES_OR_SETTINGS):
+    if package == "jax" and name in _JAX_WAITS:
         return Touch.WAIT
     if not origins.is_stateless_package(module):
         return None
     is_unknown = origins.package_of(module) in sys.stdlib_module_names and package not in _SELF_CONTAINED
     is_listed = any(module.startswith(library.outward_modules) for library in rules.for_module(module))
-    return Touch.OTHER if is_unknown or is_listed or name in _USE_FILES_OR_SETTINGS else None
+    return Touch.OTHER if is_unknown or is_listed or name in _HAVE_EFFECTS else None
 
 
 def may_lead_outside(value: object) -> bool:

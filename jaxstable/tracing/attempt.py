@@ -12,7 +12,7 @@ from jaxstable.capture.calls import Call
 from jaxstable.capture.copies import copy_call
 from jaxstable.capture.journal import Change, Journal
 from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.compat import error_kinds, jits, trace_caches
+from jaxstable.compat import error_kinds, jits, trace_caches, traces
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.programs import fresh, jaxprs
 from jaxstable.tracing import borrowing, leaks, results, swallowed
@@ -97,7 +97,8 @@ class Attempt:
         in_shardings = [request.shardings.get(node) for node in self._inputs]
 
         def traced(*inputs: jax.Array) -> list[jax.Array]:
-            return request.transform.enclose(self._body, inputs, in_shardings, len(self._replaced.arguments))
+            with traces.releasing_on_error():
+                return request.transform.enclose(self._body, inputs, in_shardings, len(self._replaced.arguments))
 
         jits.name_inputs(traced, request.definition, [node.label for node in self._inputs])
         for node in request.snapshot.of_kind(Kind.NUMPY):

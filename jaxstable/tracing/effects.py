@@ -40,7 +40,7 @@ class Effects:
         # If Python may go another way in the next call that the guard lets through: the changes before that point.
         self.unconditional: Sequence[Change] | None = None
         self.advances_state = False  # it changes a constant, or the length of a container, that it also reads
-        self.grown: dict[Node, int] = {}  # the containers that it reads and adds to, with their lengths before
+        self.resized: dict[Node, int] = {}  # the containers that it reads and resizes, with their lengths before
         self._tallied: list[Change] = []  # on the user's own objects
         self._plain_values: list[tuple[object, Step, object]] = []  # the repeated writes that need no program
         self._undoable: list[Change] = []
@@ -70,8 +70,8 @@ class Effects:
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
                 elif self._is_plain(change):
                     repeated, standing = divider.divide(change)
-                    if (node.whole or node.kind is Kind.TREE) and _has_grown(change):
-                        self.grown[node] = len(change.before)
+                    if (node.whole or node.kind is Kind.TREE) and _is_resized(change):
+                        self.resized[node] = len(change.before)
                     numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
                     self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
                     if repeated is not None:
@@ -173,10 +173,10 @@ class Effects:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]
 
 
-def _has_grown(change: Change) -> bool:
+def _is_resized(change: Change) -> bool:
     target = change.record.target
     is_unbounded = isinstance(target, list | dict | set | collections.deque) and not getattr(target, "maxlen", None)
-    return is_unbounded and len(change.after) > len(change.before)
+    return is_unbounded and len(change.after) != len(change.before)
 
 
 def _is_normalisation(change: Change) -> bool:

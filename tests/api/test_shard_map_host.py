@@ -1,6 +1,7 @@
 """Host steps inside `stable_shard_map`, against JAX's eager `shard_map`."""
 
 import random
+import types
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +137,24 @@ def test_each_device_still_takes_its_own_branch():
     random.seed(1)
     gains = [random.random() for _ in range(5)]
     assert_close(tosses(mapped(function)), [np.where(VALUES >= 2, VALUES * gain, -VALUES) for gain in gains])
+
+
+def test_under_a_shared_condition_python_keeps_its_numbers_and_its_writes():
+    state = types.SimpleNamespace(count=0, last=None)
+
+    def function(x):
+        total = lax.psum(x.sum(), "d") * (1 + coin())
+        if total > 0:
+            state.count += 1
+        coin()
+        state.last = total * 0
+        if total > 1:
+            raise KeyError
+        return x
+
+    with pytest.raises(KeyError):
+        mapped(function)(X)
+    assert (type(state.count), state.count, state.last) == (int, 1, 0)
 
 
 def test_a_collective_under_a_per_device_condition_is_still_refused():

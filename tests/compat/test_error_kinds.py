@@ -51,6 +51,13 @@ def test_a_traced_mask_and_a_leaked_tracer_are_tracer_errors():
     assert isinstance(error_of(jnp.sin, leaked[0]), error_kinds.TRACER_ERRORS)
 
 
+@pytest.mark.parametrize(
+    "function, expected", [(lambda n: X[n < X], True), (lambda n: X[:n], True), (jnp.zeros, True), (float, False)]
+)
+def test_masks_slices_and_sizes_are_about_a_traced_shape(function, expected):
+    assert error_kinds.is_about_a_traced_shape(error_when_traced(lambda n: function(n))) is expected
+
+
 NEED_A_VALUE = {
     "shape": lambda n: jnp.zeros(n),
     "reshape": lambda n: X.reshape(n, -1),

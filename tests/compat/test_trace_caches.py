@@ -92,3 +92,16 @@ def test_after_refresh_narrowed_copy_a_trace_sees_what_was_written_to_a_float64_
     trace_caches.refresh_narrowed_copy(table)
     assert jax.jit(lambda x: x + table)(X).tolist() == [5, 6, 7]
     del holds_the_copy
+
+
+def test_after_release_narrowed_copies_eager_operations_see_what_was_written():
+    table = np.zeros(3)
+    trace_caches.refresh_narrowed_copy(table)
+    assert not trace_caches.may_be_held(other := np.zeros(3))
+    cycle = [jax.make_jaxpr(lambda x: x + table + other)(X)]
+    assert trace_caches.may_be_held(other)
+    cycle.append(cycle)
+    del cycle
+    trace_caches.release_narrowed_copies()
+    table[:] = 5
+    assert (X + table).tolist() == [5, 6, 7]

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +57,19 @@ def test_values_are_concrete_where_python_can_branch_on_them(transform):
 
     said, found = seen_under(transform, observe)
     assert said == found
+
+
+def test_a_trace_that_raises_can_let_go_of_its_constants():
+    def fail(x):
+        with traces.releasing_on_error():
+            raise KeyError(jax.lax.add(x, constants[0]).shape)
+
+    constants = [X + 1]
+    with pytest.raises(KeyError):
+        jax.make_jaxpr(fail)(X)
+    reference = weakref.ref(constants.pop())
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_staging_trace_counts_its_equations():

@@ -1,12 +1,15 @@
 """A direct call does what eager Python does, and the array work of `work` stays compiled all the same."""
 
+import asyncio
 import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import math
 import random
+import threading
 import time
 import types
 import warnings
@@ -77,6 +80,28 @@ def numpy_changed_in_place(x, log):
 
 
 @case
+def numpy_filled_between_uses(x, log):
+    def sums(dtype):
+        mask, found = np.zeros(3, dtype), []
+        for position in range(3):
+            mask[position] = 1
+            found.append((x * mask).sum())
+        return found
+
+    return sums(np.float32), sums(np.float64)
+
+
+@case
+def python_values_made_arrays(x, log):
+    for _ in range(10):
+        number, table = random.random(), np.random.rand(3)
+        x = work(x * number * table)
+        as_arrays = jnp.asarray(number), jnp.asarray(table)
+        log.append(as_arrays)
+        x = work(x)
+
+
+@case
 def large_python_integers(x, log):
     total = 1
     for _ in range(3):
@@ -93,6 +118,27 @@ def progress_lines(x, log):
         x = work(x)
         print(f"{step}: {x.sum():.2f}", "%.1f" % x[0], end=";")  # noqa: UP031
     print("done")
+
+
+@case
+def text_from_a_helper(x, log):
+    def describe(x):
+        return "%s" % (jnp.round(jnp.sin(x)),)  # noqa: UP031
+
+    return describe(x)
+
+
+@case
+def finalizer(x, log):
+    return work(Noisy(x).x)
+
+
+class Noisy:
+    def __init__(self, x):
+        self.x = x
+
+    def __del__(self):
+        print("gone")
 
 
 @case
@@ -140,6 +186,17 @@ def coins(x, log):
 @case
 def coin_in_a_generator(x, log):
     return sum(work(x) for _ in range(4) if random.random() < 0.5)
+
+
+@case
+def coin_behind_a_bare_except(x, log):
+    def draws():
+        try:
+            yield work(x) * random.random()
+        except BaseException:
+            yield x
+
+    return list(draws())
 
 
 # Containers
@@ -250,6 +307,50 @@ def abandoned_generator(x, log):
 
 
 @case
+def generator_dropped_within_a_statement(x, log):
+    log.append(next(stream(x, log)))
+
+
+@case
+def variable_that_is_not_yet_bound(x, log):
+    for step in range(3):
+        x = work(x)
+        if step:
+            x = x - previous  # noqa: F821
+        previous = x
+        print(f"{x[0]:.2f}")
+    for _ in range(2):
+        last = work(previous)
+    return last
+
+
+@case
+def variable_that_stays_unbound(x, log):
+    print(int(work(x).argmax()))
+    if x[0] > 0:
+        y = jnp.sin(x) * 2
+    return y + jnp.cos(x)
+
+
+@case
+def interrupt(x, log):
+    try:
+        for step in range(3):
+            x = work(x)
+            log.append(float(x[0]))
+            if step == 1:
+                raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        return x
+
+
+@case
+def method_named_eval(x, log):
+    types.SimpleNamespace(eval=print).eval(int(x.argmax()))
+    return work(x)
+
+
+@case
 def closures(x, log):
     total = 0.0
 
@@ -301,7 +402,7 @@ def handlers(x, log):
 def exception_after_writes(x, log):
     log.append(work(x))
     print(int(x.argmax()))
-    y = work(x)
+    y = jnp.tanh(x) * 2
     log.append(y)
     assert y.sum() > 0, f"sum {y.sum():.2f}"
     log.append(-y)
@@ -391,6 +492,37 @@ def test_a_generator_of_the_callers_advances_once_for_each_draw(make):
     assert ours.random() == eager.random()
 
 
+def test_a_trial_neither_spawns_a_stream_nor_takes_a_lock():
+    def function(x, seeds, lock):
+        generator = np.random.default_rng(seeds.spawn(1)[0])
+        assert lock.acquire(blocking=False)
+        size = float(work(x).sum())
+        lock.release()
+        return size + generator.random()
+
+    results = [each(X, np.random.SeedSequence(0), threading.Lock()) for each in (cond_dispatch(function), function)]
+    assert_close(*results)
+
+
+def test_an_array_is_loaded_on_every_call(tmp_path):
+    path = str(tmp_path / "gain.npy")
+    fast = cond_dispatch(lambda x: x * jnp.load(path))
+    for gain in (1, 2):
+        np.save(path, np.float32(gain))
+        assert_close(fast(X), X * gain)
+
+
+def test_a_list_that_shrinks_stops_being_traced():
+    assert_like_eager(lambda x, stack: work(x) * stack.pop(), lambda: ([1.0, 2.0, 3.0, 4.0],))
+
+
+def test_an_async_function_is_started_once():
+    async def function(x):
+        return float(x.sum())
+
+    assert observed(lambda: asyncio.run(cond_dispatch(function)(X)))[:4] == observed(lambda: 2.0)[:4]
+
+
 def test_an_iterator_gives_each_item_once():
     batches = iter(random_vectors(5))
     fast = cond_dispatch(lambda: work(next(batches)))
@@ -449,6 +581,61 @@ def test_a_list_argument_is_the_callers_own():
     items = [X]
     assert cond_dispatch(function)(X, items) is items
     assert_close(items, [X + 1, work(X)])
+
+
+def adds_in_place(x, table):
+    table += 1
+    return work(x) * table
+
+
+def sorts_in_place(x, table):
+    table.sort()
+    return work(x) * table
+
+
+@pytest.mark.parametrize(
+    "function",
+    [adds_in_place, sorts_in_place, lambda x, table: in_an_object(x, types.SimpleNamespace(mean=table))],
+)
+def test_a_numpy_argument_is_changed_in_place(function):
+    assert_like_eager(function, lambda: (np.array([3.0, 1.0, 2.0]),))
+
+
+def in_an_object(x, state):
+    state.mean += 1
+    return work(x) * state.mean
+
+
+def test_eager_operations_see_later_writes_to_a_float64_array_that_a_failed_trial_used():
+    state = types.SimpleNamespace(table=np.zeros(3))
+
+    def function(x):
+        size = float((x * state.table * len(state.table.tolist())).sum())
+        state.table[:] += 1
+        return size, x * state.table
+
+    gc.disable()
+    try:
+        assert_close([cond_dispatch(function)(X)[1] for _ in range(3)], [X, 2 * X, 3 * X])
+    finally:
+        gc.enable()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    x: jax.Array
+
+
+def test_a_pytree_argument_is_changed_in_place():
+    def function(x, state):
+        state.x = work(state.x + x)
+
+    assert_like_eager(function, lambda: (State(X),))
+
+
+def test_a_dict_whose_keys_cannot_be_sorted():
+    assert_like_eager(lambda x, table: work(x) + table[1] - table["b"], lambda: ({1: X, "b": -X},))
 
 
 def test_dicts_keep_their_order():

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from random_programs import load
 
-from jaxstable import ControlFlowError, cond_dispatch
+from jaxstable import ControlFlowError, cond_dispatch, watch
 
 X = jax.device_put(np.array([1.0, -2.0, 3.0], np.float32))
 
@@ -253,3 +253,26 @@ def test_a_long_python_loop_is_not_unrolled_in_a_piece():
         result = fresh(function)(X)
     assert len(calls) < 100
     assert_close(result, function(X))
+
+
+# The report
+
+
+def test_the_report_lists_the_lines_with_their_calls():
+    fast = fresh(converts)
+    with watch() as report:
+        for _ in range(3):
+            fast(X)
+    line = converts.__code__.co_firstlineno + 1
+    (step,) = report._as_json()["host_steps"]
+    assert {**step, "reason": None} == {
+        "file": __file__,
+        "line": line,
+        "function": "converts",
+        "calls": 3,
+        "reason": None,
+    }
+    assert "Use jax.numpy" in step["reason"]
+    assert all(
+        f"test_pieces.py:{line}" in text and "Use jax.numpy" in text for text in (str(report), report._repr_html_())
+    )

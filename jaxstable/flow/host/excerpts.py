@@ -26,7 +26,6 @@ class Excerpt(NamedTuple):
     code: types.CodeType
     inputs: list[str]  # the variable behind each of its cells
     outputs: list[str]
-    rebound: list[str]  # the inputs that it assigns too. Without a value, any may cause a NameError of our making
 
 
 def make(form: HostForm, start: Start, stop: int, bound: Container[str]) -> Excerpt:
@@ -61,7 +60,7 @@ def make(form: HostForm, start: Start, stop: int, bound: Container[str]) -> Exce
     around = sorted({*unit.variables, *unit.temporaries, *(BEFORE + name for name in rebound)})
     code = definitions.compile_in_place(function, around, form.original, form.definition)
     convert.remember(code, form.definition._replace(node=function))
-    return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs, rebound)
+    return Excerpt(code, [name.removeprefix(BEFORE) for name in code.co_freevars], outputs)
 
 
 def _taking_over(name: str, is_bound: bool) -> ast.stmt:

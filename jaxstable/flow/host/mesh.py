@@ -132,9 +132,9 @@ class MeshHost(Host):
         types = tuple(map(type, args))
         if (known := self._layouts.get(types)) is not None:
             return [arg if layout is None else Block(self, layout, arg) for arg, layout in zip(args, known)]
-        local = list(args)
+        local = [jax.tree.map(_same, arg, is_leaf=rules.is_stateful) for arg in args]  # copies, as in `shard_map`
         for position, prefix in shardings.of_arguments(self.wrapper, args).items():
-            local[position] = shardings.map_leaves(self._entered, prefix, args[position], "in_specs")
+            local[position] = shardings.map_leaves(self._entered, prefix, local[position], "in_specs")
         is_inferred = any(spec is INFER_SPECS for spec in jax.tree.leaves(self.wrapper.in_shardings))
         if not is_inferred and set(types) == {ArrayImpl}:
             self._layouts[types] = [each.layout if type(each) is Block else None for each in local]
@@ -197,7 +197,7 @@ class MeshHost(Host):
                 return copies[0]
         refusal = ControlFlowError(
             f"{origins.user_site()}: a host step needs the value of this array, and each device has its own. Make "
-            "them agree first, as with lax.pmean or lax.all_gather. A branch that each device decides for itself "
+            "them agree first, as with lax.pmean or lax.pmax. A branch that each device decides for itself "
             "can hold no host step, and jax.debug.print shows each device's value."
         )
         errors.make_final(refusal)

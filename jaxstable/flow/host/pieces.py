@@ -39,7 +39,7 @@ from jaxstable.tracing.transform import Policy, Staged, Stager
 
 _HEALTHY_HITS_PER_MISS = 4
 _RETRACES_FOR_ONE_VALUE = 2  # in a row, after which the piece is cut where it reads that value
-_PROGRAMS_FOR_ONE_VALUE = 6
+_PROGRAMS_FOR_ONE_VALUE = 3
 _PROGRAMS_BEFORE_WEIGHING = 4  # for other shapes, after which each must be cheaper to compile than to run eagerly
 _MAX_PROGRAMS = 128
 _MAX_RETRACES = 8  # whatever the cause

@@ -8,7 +8,7 @@ import ast
 import enum
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from jaxstable.flow.rewrite import liveness, normalize, syntax
 _CONVERSIONS = (float, int, bool, complex, str, repr, format, range)
 _READING_METHODS = ("item", "tolist", "tobytes", "block_until_ready")
 _METADATA = ("shape", "ndim", "size", "dtype")
-_LOOK_ONLY_AT_STRUCTURE = (len, isinstance, type, enumerate, zip, reversed, hasattr, callable, iter, next)
+_LOOK_ONLY_AT_STRUCTURE = (len, isinstance, type, enumerate, zip, reversed, hasattr, callable, iter)
 _NEVER_IN_A_PIECE = (
     ast.Yield, ast.YieldFrom, ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.AsyncFunctionDef,
 )  # fmt: skip
@@ -206,6 +206,8 @@ class Planner:
         self._require_traceable(function, may_get_arrays=not are_python)
         if _is_numpys(function):
             raise _HostStep
+        if function is next:
+            raise _HostStep("this takes an item from an iterator. Take it outside, and pass it in.")
         if function is _Unknown.PYTHON or (are_python and _is_pythons(function)):
             return _Work.NONE, _Unknown.PYTHON
         is_of_container = type(function) is types.BuiltinMethodType and _is_of_an_object(function)
@@ -241,6 +243,10 @@ class Planner:
         except _HostStep as host_step:
             is_on_arrays = test is not None and not self._are_python(test)
             raise _HostStep(f"this condition is read on the host, as {host_step}" if is_on_arrays else "") from None
+        if isinstance(node, ast.For) and self._is_python_data(node.iter):
+            raise _HostStep  # unrolled, it would need a program for each length
+        if isinstance(node, ast.For) and isinstance(self._look_up(node.iter), Iterator):
+            raise _HostStep
         if (is_decided and is_first) or self._are_python(statement):
             return _Work.NONE  # each arm can have its own pieces
         return _Work.LEADS if isinstance(node, ast.GeneratorExp) else _Work.ARRAYS
@@ -266,6 +272,11 @@ class Planner:
                     is_host_step = True
             if is_host_step:
                 raise _HostStep(f"line {getattr(node, 'lineno', '')} runs there. {remedy}")
+
+    def _is_python_data(self, items: ast.expr) -> bool:
+        """Such as a list of tokens, and unlike a range or a tuple that the source spells out."""
+        found = [self._look_up(ast.Name(name)) for name in liveness.read(items)]
+        return self._are_python(items) and any(type(each) in (list, str, np.ndarray) for each in found)
 
     def _are_python(self, node: ast.AST) -> bool:
         """Whether all the names in it hold plain Python, or are assigned in it."""

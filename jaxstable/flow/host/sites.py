@@ -18,8 +18,9 @@ from jaxstable.flow.host import excerpts
 from jaxstable.flow.host.form import HostForm, Start
 from jaxstable.flow.host.pieces import Declined, Failure, PieceRunner, WouldRaise
 from jaxstable.flow.host.planning import Planner
-from jaxstable.flow.host.steps import TEMPORARY, Role, Step
+from jaxstable.flow.host.steps import Role, Step
 from jaxstable.flow.rewrite import liveness, syntax
+from jaxstable.flow.session import RUNTIME
 
 if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
@@ -35,7 +36,6 @@ class _Piece:
     code: CodeType
     pick_inputs: Callable[[tuple], tuple]
     outputs: Sequence[int] | int  # an only one is returned bare
-    rebound: Sequence[int]
     stop: int
     runner: PieceRunner
 
@@ -66,7 +66,7 @@ class Site:
             if type(outputs) is Declined:
                 if outputs is Declined.FOR_GOOD:
                     continue
-                if not self._may_run_as_it_is(piece, cells):
+                if not self._may_run_as_it_is(function):
                     return 0
                 outputs = function()
             if type(positions) is int:
@@ -80,12 +80,13 @@ class Site:
         shorter = self._plan(frame)
         return 0 if shorter is None else self.run(frame, [shorter])
 
-    def _may_run_as_it_is(self, piece: _Piece, cells: tuple) -> bool:
+    def _may_run_as_it_is(self, function: FunctionType) -> bool:
         """Or else each step is taken by itself."""
         # An exception would lose what the function has assigned, which a handler could see.
         if self._host.transform.is_mapped or self._start.sequence.is_protected:
             return False
-        return all(objects.read(cells[position], CONTENTS) is not MISSING for position in piece.rebound)
+        # For a variable with no value, it could raise where the steps would not, or raise another error.
+        return all(objects.read(cell, CONTENTS) is not MISSING for cell in function.__closure__ or ())
 
     # Planning
 
@@ -113,12 +114,12 @@ class Site:
             return None
 
     def _new_piece(self, stop: int, names: Sequence[str], bound: Container[str]) -> _Piece:
-        code, inputs, outputs, rebound = excerpts.make(self._form, self._start, stop, bound)
+        code, inputs, outputs = excerpts.make(self._form, self._start, stop, bound)
         pick = picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
         positions = [names.index(name) for name in outputs]
         returned = positions[0] if len(positions) == 1 else positions
-        return _Piece(runner.call, code, pick, returned, [names.index(name) for name in rebound], stop, runner)
+        return _Piece(runner.call, code, pick, returned, stop, runner)
 
     def _after_failure(self, piece: _Piece) -> int:
         """The position of the step that is to blame, or failing that one in the middle."""
@@ -170,4 +171,4 @@ def _first_to_name(failure: Failure, steps: Sequence[Step]) -> int | None:
 
 
 def _without_our_names(text: str) -> str:
-    return re.sub(rf"{TEMPORARY}\d+", "<a value on this line>", text.replace(excerpts.BEFORE, ""))
+    return re.sub(rf"`{RUNTIME}[^`]*`", "a value on this line", text.replace(excerpts.BEFORE, ""))

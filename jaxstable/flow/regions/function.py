@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstable import origins
-from jaxstable.capture import rules, values
+from jaxstable.capture import kinds, rules, values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Const
@@ -55,6 +55,10 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         lists = (node for node in region.scope.snapshot.of_kind(Kind.OBJECT) if type(node.value) is list)
         current.unseen_lists = {id(node.value) for node in lists if not node.whole and not node.children}
     outcomes, merge = region.explore(), functools.partial(region.merger(), writes_outlive=copied_arguments is not None)
+    if current.monitor.has_host and (changed := _changed_pytree(call, outcomes)) is not None:
+        current.monitor.note_host_step(
+            f"the function changes a {type(changed).__name__}, which is traced as a pytree. Return the new one."
+        )
     groups = grouping.group(outcomes, merge)
     where = _where_paths_part(region, groups)
     # With several endings, the writes are merged apart if they can be, so that the program has each only once.
@@ -112,6 +116,21 @@ def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int
             f"`{scope.snapshot.consumable.label}`. Read from it outside the function, and pass the value in."
         )
     return Region(Construct(str(origins.user_site())), scope, run)
+
+
+def _changed_pytree(call: Call, outcomes: list[Outcome]) -> object:
+    """An instance of a registered class among the arguments is a copy, whose changes the caller would not see."""
+    written = {position for outcome in outcomes for position in outcome.writes}
+    found = []
+
+    def stops_at(value: object) -> bool:
+        if id(value) in written and kinds.is_tree_node(value) and not isinstance(value, list | dict):
+            found.append(value)
+        return rules.is_stateful(value) or not kinds.sorts(value)
+
+    if written:
+        jax.tree.leaves((call.args, list(call.kwargs.values())), is_leaf=stops_at)
+    return next(iter(found), None)
 
 
 def _where_paths_part(region: Region, groups: Groups) -> str:

@@ -97,7 +97,7 @@ class Region:
         def traced() -> list[jax.Array]:
             path.trace = traces.current_trace()
             self._session.path = path
-            with self.scope.trial():
+            with self.scope.trial(), traces.releasing_on_error():
                 self._record(path)
             return path.exported
 

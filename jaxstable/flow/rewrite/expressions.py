@@ -146,6 +146,10 @@ class Expressions(ast.NodeTransformer):
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         is_concrete = all(isinstance(part, ast.Constant) for part in parts)
         has_slice = any(isinstance(part, ast.Slice | ast.Starred) for part in parts)
+        if isinstance(node.ctx, ast.Store):
+            self.generic_visit(node)
+            node.value = call("store_into", node.value)
+            return node
         if not isinstance(node.ctx, ast.Load) or is_concrete or has_slice:
             return self.generic_visit(node)
         return call("item", self.construct(node), self.visit(node.value), self._index(node.slice))

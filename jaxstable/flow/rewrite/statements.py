@@ -197,7 +197,7 @@ class Rewriter:
         if isinstance(node, Enclosing):
             return [self._enclosing(node, level)]
         match node:
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "sort"))):
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "sort" | "fill"))):
                 return [ast.Expr(call("check_update", load(name))), expressions.visit(node)]
         return [expressions.visit(node)]
 
@@ -213,6 +213,8 @@ class Rewriter:
         node = self._expressions.in_exception(node)
         if cls is not None and node.exc is not None:
             node.exc = ast.copy_location(call("exception", cls, delayed(node.exc)), node.exc)
+        if node.exc is not None:
+            node.exc = ast.copy_location(call("check_raised", node.exc), node.exc)
         return node
 
     def _update(self, node: ast.AugAssign) -> Statements:

@@ -4,7 +4,7 @@ from jaxstable.flow.paths import NEXT, Exit
 from jaxstable.flow.regions.branching import resolve
 from jaxstable.flow.runtime.branches import and_, assert_, assign, branch, chain, choose, finish, nothing, or_, sequence
 from jaxstable.flow.runtime.calls import append_converted, callee, callee_item, format_with, rewritten
-from jaxstable.flow.runtime.exceptions import check_caught, context, exception, shown, written
+from jaxstable.flow.runtime.exceptions import check_caught, check_raised, context, exception, shown, written
 from jaxstable.flow.runtime.iterables import iterable
 from jaxstable.flow.runtime.loops import fold, for_loop, while_loop
 from jaxstable.flow.runtime.operators import as_index, compare, item
@@ -17,6 +17,7 @@ from jaxstable.flow.runtime.scalars import (
     not_,
     opposite,
     power,
+    store_into,
     subject,
     truth,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "callee_item",
     "chain",
     "check_caught",
+    "check_raised",
     "check_update",
     "choose",
     "compare",
@@ -60,6 +62,7 @@ __all__ = [
     "rewritten",
     "sequence",
     "shown",
+    "store_into",
     "subject",
     "truth",
     "while_loop",

@@ -50,6 +50,15 @@ def exception(cls: object, make: Thunk) -> object:
     return forms.new_exception(cls, (failures.TRACED,), {})
 
 
+def check_raised(raised: object) -> object:
+    """A path can end only in an `Exception`. Any other, such as `KeyboardInterrupt`, would end the whole trace."""
+    cls = raised if isinstance(raised, type) else type(raised)
+    current = session.local.session
+    if current is not None and issubclass(cls, BaseException) and not issubclass(cls, Exception | Signal):
+        current.monitor.note_host_step(f"this raises {cls.__name__}. Raise a subclass of Exception.")
+    return raised
+
+
 def check_caught() -> None:
     """A handler must not swallow an error that only the trace has."""
     error = sys.exception()

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import values
-from jaxstable.compat import traces
+from jaxstable.compat import trace_caches, traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures, session
 from jaxstable.flow.regions import decisions, stand_ins
@@ -103,12 +104,21 @@ def power(base: Any, value: object, is_negation: bool = False) -> object:
 def check_update(value: object) -> None:
     """`+=` or `sort` changes a NumPy array in place, but only rebinds a tracer that stands for one."""
     if not values.is_tracer(value):
+        store_into(value)
         return
     if stand_in := stand_ins.find(value):
         stand_ins.give_up(stand_in)
     current = session.local.session
     if current is not None and current.questions is not None and (node := current.questions.numpy_argument(value)):
-        current.monitor.note_write_in_place(node.label)
+        current.monitor.note_write_in_place(f"`{node.label}`")
+
+
+def store_into(container: object) -> object:
+    """The program reads a NumPy array when it is compiled, and not when the line that uses it has its turn."""
+    current = session.local.session
+    if current is not None and type(container) is np.ndarray and trace_caches.may_be_held(container):
+        current.monitor.note_write_in_place("that JAX has already used")
+    return container
 
 
 def converted_number(cls: type, *args: object, **kwargs: object) -> object:
