@@ -14,14 +14,16 @@ from jaxstable.guards.plan import AttributeWrites, Store
 from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.results import Results
+from jaxstable.tracing.transform import Transform
 
 
 def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Callable:
     """What is returned holds no node, and so none of the traced call's objects."""
     results, transform = traced.recording.results, traced.request.transform
     policy, is_single = results.policy, results.is_single
-    writes = outer_traces.Writes(results, transform.is_piece) if results.updated else None
-    may_run_eagerly = transform.is_piece or not results.stores_differentiable  # or `grad` would leave a tracer
+    writes = outer_traces.Writes(results, transform) if results.updated else None
+    may_leave_tracers = transform.is_piece or transform.follows_python
+    may_run_eagerly = may_leave_tracers or not results.stores_differentiable
     builders = [Builder(template) for template in results.templates]
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
     can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
@@ -49,7 +51,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     return only_make if make and is_single and policy is None else execute
 
 
-def attribute_writes(results: Results, is_piece: bool) -> AttributeWrites | None:
+def attribute_writes(results: Results, transform: Transform) -> AttributeWrites | None:
     """For the usual method, whose writes only put arrays into attributes, and whose result needs no building."""
     if results.policy is not None or not results.updated:
         return None
@@ -69,5 +71,5 @@ def attribute_writes(results: Results, is_piece: bool) -> AttributeWrites | None
     if not isinstance(result, Leaf) and not (isinstance(result, Const) and result.value is None):
         return None
     position = result.position if isinstance(result, Leaf) else None
-    require_allowed = outer_traces.Writes(results, is_piece).require_allowed
+    require_allowed = outer_traces.Writes(results, transform).require_allowed
     return AttributeWrites(stores, position, results.is_single, require_allowed)

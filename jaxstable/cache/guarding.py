@@ -69,7 +69,7 @@ def guard_for(
         plan,
         [operands.for_guard(supplier) for supplier in suppliers],
         given,
-        execution.attribute_writes(recording.results, traced.request.transform.is_piece),
+        execution.attribute_writes(recording.results, traced.request.transform),
     )
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)

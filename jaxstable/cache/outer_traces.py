@@ -9,13 +9,14 @@ from jaxstable.compat import traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.programs import fresh
 from jaxstable.tracing.results import Results
+from jaxstable.tracing.transform import Transform
 
 
 class Writes:
     """Which of the given objects an entry changes, and what it stores in them."""
 
-    def __init__(self, results: Results, is_piece: bool) -> None:
-        updated = set(results.updated)
+    def __init__(self, results: Results, transform: Transform) -> None:
+        updated, is_piece = set(results.updated), transform.is_piece
         targets = [(position, node) for position, node in enumerate(results.given) if node in updated]
         self._stateful = [position for position, node in targets if node.stateful]
         # A piece stores what its lines would, and a container that was passed in is its caller's to look after.
@@ -23,11 +24,12 @@ class Writes:
             position: node.label for position, node in targets if not (node.stateful or node.is_callers_own or is_piece)
         }
         self._stored = results.stored
+        self._follows_python = transform.follows_python
 
     def require_allowed(self, outputs: Sequence[object], given: Sequence[object]) -> None:
         for position in self._stateful:
             rules.for_value(given[position]).require_can_update(given[position])
-        if not self._plain or fresh.writes_are_watched():
+        if not self._plain or fresh.writes_are_watched() or (self._follows_python and traces.has_concrete_values()):
             return
         stored = [(outputs if isinstance(part, Leaf) else given)[part.position] for part in self._stored]
         new_traces = {id(traces.trace_of(value)) for value in stored if values.is_tracer(value)}

@@ -55,6 +55,8 @@ class Monitor:
     def replacement(self, function: Callable) -> Callable | None:
         """What to call in place of a function that touches the world. None for any other."""
         touch = world.touch_of(function)
+        if self.has_host and world.cleans_up_later(function):
+            self._stop(f"the generator `{function.__name__}` has a `try` or `with`, which only Python ends in time.")
         if touch is Touch.OUTPUT and not self.is_piece:
             return functools.partial(self._output, function)
         if touch is not None:

@@ -48,6 +48,7 @@ class Flow(Transform):
     def configure(self, options: FlowOptions) -> None:
         options.check()
         self.flow_options = options
+        self.follows_python = options.mode != "device"
         self.key = (self.key, options)
 
     def describe(self) -> dict[str, object]:

@@ -3,8 +3,10 @@
 Of Python's own library, only the modules that are listed here are known to leave it alone.
 """
 
+import dis
 import enum
 import functools
+import inspect
 import io
 import logging
 import random
@@ -93,6 +95,15 @@ def touch_by_name(module: str, name: str, owner: object) -> Touch | None:
     is_unknown = origins.package_of(module) in sys.stdlib_module_names and package not in _SELF_CONTAINED
     is_listed = any(module.startswith(library.outward_modules) for library in rules.for_module(module))
     return Touch.OTHER if is_unknown or is_listed or name in _HAVE_EFFECTS else None
+
+
+def cleans_up_later(function: Any) -> bool:
+    """Whether it is a generator of the user's that would run code when it is collected, after the trace."""
+    plain = function.__func__ if type(function) is types.MethodType else function
+    if type(plain) is not types.FunctionType or not plain.__code__.co_flags & inspect.CO_GENERATOR:
+        return False
+    has_handler = any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(plain))
+    return has_handler and not origins.is_library_function(plain)
 
 
 def may_lead_outside(value: object) -> bool:

@@ -115,6 +115,7 @@ class Transform:
     # Whether the call stands for some lines of its caller: no write is left to the trace, and Python's values in the
     # result stay Python's.
     is_piece = False
+    follows_python = False  # under eager `grad`: whether it stores tracers in the user's objects, as Python would
     takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
     unbound: Transform | None = None  # of which this is the form for a method
 

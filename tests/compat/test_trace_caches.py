@@ -97,7 +97,8 @@ def test_after_refresh_narrowed_copy_a_trace_sees_what_was_written_to_a_float64_
 def test_after_release_narrowed_copies_eager_operations_see_what_was_written():
     table = np.zeros(3)
     trace_caches.refresh_narrowed_copy(table)
-    assert not trace_caches.may_be_held(other := np.zeros(3))
+    other = np.zeros(3)
+    assert not trace_caches.may_be_held(other)
     cycle = [jax.make_jaxpr(lambda x: x + table + other)(X)]
     assert trace_caches.may_be_held(other)
     cycle.append(cycle)

@@ -21,7 +21,7 @@ import pytest
 from checks import assert_close, python_calls, random_vectors, xla_compiles
 from host_checks import assert_like_eager, observed
 
-from jaxstable import cond_dispatch
+from jaxstable import ControlFlowError, cond_dispatch
 
 CASES = []
 X = jnp.array([1.0, -2.0, 3.0])
@@ -181,6 +181,12 @@ class Verbose:
 def coins(x, log):
     x = work(x) if random.random() < 0.5 else -x
     return work(x + np.random.rand()), random.choice("abc")
+
+
+@case
+def negative_constants(x, log):
+    heads = random.random() < 0.5
+    return 1.5 if heads else -1.5, heads and -2.5, -0.5 or heads, not -3
 
 
 @case
@@ -672,6 +678,22 @@ def with_an_exit(x):
 @pytest.mark.parametrize("function", [shrink, with_an_exit, lambda x: work(x)[x > 0].sum(), lambda x: float(x[0] * 2)])
 def test_eager_gradient(function):
     assert_like_eager(jax.grad(function), wrap=lambda _: jax.grad(cond_dispatch(function)))
+
+
+def test_under_eager_grad_a_stored_array_carries_its_gradient():
+    def remember(x, state):
+        state.last = work(x)
+
+    def gradient(remember):
+        def loss(x):
+            remember(x, state := types.SimpleNamespace())
+            return state.last.sum()
+
+        return jax.grad(loss)(X)
+
+    assert_close(gradient(cond_dispatch(remember)), gradient(remember))
+    with pytest.raises(ControlFlowError, match="would stay behind"):
+        jax.jit(lambda x: cond_dispatch(remember)(x, types.SimpleNamespace()))(X)
 
 
 def test_a_new_wrapper_of_a_new_closure_compiles_nothing():

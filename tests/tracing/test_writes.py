@@ -920,9 +920,9 @@ def test_places_that_a_call_cannot_write_are_refused(wrap_whole):
 
 
 @pytest.mark.parametrize("outer", [jax.jit, jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])])
-def test_a_write_under_another_transformation_is_refused(wrap, outer):
+def test_a_write_under_another_transformation_is_refused(wrap_whole, outer):
     counter = Counter()
-    fast = wrap(counter.add)
+    fast = wrap_whole(counter.add)
     for _ in range(3):  # so that the quickest route is tried too
         fast(X)
     with pytest.raises(js.ControlFlowError, match=r"`self`.*stable_jit around the outermost"):

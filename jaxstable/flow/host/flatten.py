@@ -33,7 +33,7 @@ def _host(name: str, argument: ast.expr) -> ast.expr:
 
 
 def _truth(test: ast.expr) -> ast.expr:
-    if isinstance(test, ast.UnaryOp):
+    if operands.is_negation(test):
         return ast.UnaryOp(test.op, _truth(test.operand))
     if not isinstance(test, ast.Name):
         return _host("truth", test)
@@ -176,14 +176,14 @@ class Flattener:
 
     def _test(self, node: ast.expr) -> ast.expr:
         """The same as `_value` where only the truth matters, which is taken once. The result may be negated."""
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        if operands.is_negation(node):
             return _changed(node, operand=self._test(node.operand))
         return self._boolean(node, is_test=True) if isinstance(node, ast.BoolOp) else self._value(node)
 
     def _arm(self, name: str, node: ast.expr, is_test: bool = False) -> Hole:
         def fill() -> None:
             value = self._test(node) if is_test else self._value(node)
-            if isinstance(value, ast.UnaryOp):
+            if operands.is_negation(value):
                 self._add(Role.HOST, assign(name, _truth(value)), node)
             else:
                 self._add(Role.STORE, assign(name, value), node)

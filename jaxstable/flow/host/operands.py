@@ -3,7 +3,7 @@
 import ast
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from jaxstable.flow.rewrite.syntax import Statements, assign, function_definition, load, parameters
 from jaxstable.flow.session import RUNTIME
@@ -23,6 +23,10 @@ def is_atom(node: ast.expr) -> bool:
     if isinstance(node, ast.UnaryOp):
         return isinstance(node.op, ast.USub) and isinstance(node.operand, ast.Constant)
     return isinstance(node, ast.Constant | ast.Name)
+
+
+def is_negation(node: ast.expr) -> TypeGuard[ast.UnaryOp]:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
 
 
 def is_dotted_name(node: ast.expr) -> bool:

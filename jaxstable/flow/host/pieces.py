@@ -46,7 +46,7 @@ _MAX_RETRACES = 8  # whatever the cause
 # Compiling a program takes about as long as a few single operations, plus one for each so many of its equations.
 _OPERATIONS_PER_PROGRAM, _EQUATIONS_PER_OPERATION = 3, 16
 _SIGHTINGS_OF_A_LASTING_SHAPE = 16
-_MAX_ERRORS = 3
+_MAX_ERRORS = 2
 
 
 class Declined(enum.Enum):
