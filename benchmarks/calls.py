@@ -1,6 +1,7 @@
 """The cost of one call, against the best hand-written JAX, the code as people write it, and other wrappers."""
 
 import functools
+import random
 
 import equinox as eqx
 import flax.linen as nn
@@ -33,6 +34,17 @@ def rnn(scan, w):
 
 def bound(function, *args):
     return lambda: function(*args)
+
+
+def blocking(function, *args):
+    return lambda: function(*args).block_until_ready()
+
+
+def sharded_vector():
+    """The options of a `shard_map` over all devices, and an argument for it."""
+    mesh = Mesh(np.array(jax.devices()), ("d",))
+    specs = dict(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+    return specs, jax.device_put(jnp.ones(2 * mesh.size), NamedSharding(mesh, P("d")))
 
 
 def functions():
@@ -105,17 +117,45 @@ def branches():
     def lax_cond(w, x):
         return lax.cond(x.sum() > 0, functools.partial(neuron, w), jnp.negative, x)
 
-    def blocking(function, *args):
-        return lambda: function(*args).block_until_ready()
-
     ours, host = (bound(cond_dispatch(python_if, mode=mode), WEIGHTS, VECTOR) for mode in ("device", "host"))
     yield side_by_side("branch", "jax.jit around lax.cond", ours, bound(jax.jit(lax_cond), WEIGHTS, VECTOR))
     yield side_by_side("branch, host mode", "device mode", host, ours)
-    mesh = Mesh(np.array(jax.devices()), ("d",))
-    specs = dict(mesh=mesh, in_specs=P("d"), out_specs=P("d"))
-    x = jax.device_put(jnp.ones(2 * mesh.size), NamedSharding(mesh, P("d")))
+    specs, x = sharded_vector()
     ours, theirs = stable_shard_map(python_if, **specs), jax.jit(jax.shard_map(lax_cond, **specs))
     yield side_by_side("shard_map", "jit(shard_map(lax.cond))", blocking(ours, x, x), blocking(theirs, x, x))
+
+
+def power_step(matrix, vector):
+    image = matrix @ vector
+    image = image / jnp.linalg.norm(image)
+    return image, jnp.abs(image - vector).max()
+
+
+def power_iteration(step, matrix):
+    vector, changes = VECTOR, []
+    while not changes or changes[-1] > 1e-4:
+        vector, change = step(matrix, vector)
+        changes.append(float(change))
+    return vector, changes
+
+
+def host_steps():
+    matrix = jnp.diag(1 + WEIGHTS)
+    ours = bound(cond_dispatch(power_iteration), power_step, matrix)
+    by_hand, eager = (bound(power_iteration, step, matrix) for step in (jax.jit(power_step), power_step))
+    yield side_by_side("solver with a history", "a Python loop around jax.jit", ours, by_hand)
+    yield side_by_side("solver with a history", "eager Python", ours, eager)
+
+    def tanh_or_sin(x):
+        return jnp.tanh(x) if random.random() < 0.5 else jnp.sin(x)
+
+    def tossed_by_hand(x):
+        return heads(x) if random.random() < 0.5 else tails(x)
+
+    specs, x = sharded_vector()
+    heads, tails = (jax.jit(jax.shard_map(arm, **specs)) for arm in (jnp.tanh, jnp.sin))
+    calls = blocking(stable_shard_map(tanh_or_sin, **specs), x), blocking(tossed_by_hand, x)
+    yield side_by_side("coin under shard_map", "a Python if between two jit(shard_map)", *calls)
 
 
 class Stack(nn.Module):
@@ -177,5 +217,5 @@ def whole_steps():
 
 
 def run():
-    for group in (functions, state, branches, linen, other_wrappers, whole_steps):
+    for group in (functions, state, branches, host_steps, linen, other_wrappers, whole_steps):
         yield from group()

@@ -10,7 +10,6 @@ A function that compiles whole may show constant output, and make constant write
 programs put the word "loose" in whatever may be of that kind, and it is compared only if the function takes host steps.
 """
 
-import collections
 import contextlib
 import itertools
 import logging
@@ -554,18 +553,7 @@ def main(start, count=None, option=None):
         return print(HostWriter(int(start), count or "direct").program())
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)
-    counts = collections.Counter(right=0, unsettled=0, refused=0, wrong=0)
-    with contextlib.suppress(KeyboardInterrupt):
-        for seed in range(int(start), int(start) + int(count)):
-            verdict, details = check(seed, [QUICK_WAYS[seed % len(QUICK_WAYS)]] if option == "--quick" else WAYS)
-            counts[verdict] += 1
-            if details:
-                print(seed, verdict, details, flush=True)
-            if seed % 50 == 49:
-                print(dict(counts), flush=True)
-                jax.clear_caches()
-    print(dict(counts))
-    return counts["wrong"] > 0
+    return random_programs.sweep(check, int(start), int(count), QUICK_WAYS if option == "--quick" else None)
 
 
 if __name__ == "__main__":

@@ -269,16 +269,12 @@ def check(seed, ways=WAYS):
     return "right", ""
 
 
-def main(start, count=None, option=None):
-    if count is None:
-        return print(Writer(int(start)).program())
-    logging.disable(logging.ERROR)  # JAX logs each exception in a callback
-    jax.config.update("jax_disable_most_optimizations", True)
+def sweep(check, start, count, quick_ways):
+    """Prints the verdicts on many seeds, and says if any was wrong. With `quick_ways`, a seed picks one of them."""
     counts = collections.Counter(right=0, refused=0, wrong=0)
-    quick = ("direct", "jit", "vmap", "direct", "vmap", "grad", "host")
     with contextlib.suppress(KeyboardInterrupt):
-        for seed in range(int(start), int(start) + int(count)):
-            verdict, details = check(seed, [quick[seed % len(quick)]] if option == "--quick" else WAYS)
+        for seed in range(start, start + count):
+            verdict, details = check(seed, [quick_ways[seed % len(quick_ways)]]) if quick_ways else check(seed)
             counts[verdict] += 1
             if details:
                 print(seed, verdict, details, flush=True)
@@ -287,6 +283,15 @@ def main(start, count=None, option=None):
                 jax.clear_caches()
     print(dict(counts))
     return counts["wrong"] > 0
+
+
+def main(start, count=None, option=None):
+    if count is None:
+        return print(Writer(int(start)).program())
+    logging.disable(logging.ERROR)  # JAX logs each exception in a callback
+    jax.config.update("jax_disable_most_optimizations", True)
+    quick = ("direct", "jit", "vmap", "direct", "vmap", "grad", "host")
+    return sweep(check, int(start), int(count), quick if option == "--quick" else None)
 
 
 if __name__ == "__main__":
