@@ -1,5 +1,6 @@
 """Host steps inside `stable_shard_map`, against JAX's eager `shard_map`."""
 
+import functools
 import random
 import types
 
@@ -197,3 +198,61 @@ def test_a_function_without_source():
     source = 'def program(x):\\n import random\\n return jax.lax.pmean(x, "d") + x if random.random() < 0.5 else -x'
     function = load(f"import random\nexec('{source}')")
     assert_close(tosses(mapped(function)), tosses(mapped(function, jax.shard_map)))
+
+
+def tossing_loss(weight, batch, log):
+    log.append(is_heads := coin())
+    return (jnp.tanh(weight * batch) if is_heads else weight * batch).sum()
+
+
+def from_arguments(x, log):
+    return jax.grad(tossing_loss)(1.0, x, log)
+
+
+def from_a_closure(x, log):
+    return jax.grad(lambda weight: tossing_loss(weight, x, log))(1.0)
+
+
+def from_a_partial(x, log):
+    return jax.grad(functools.partial(tossing_loss, batch=x, log=log))(1.0)
+
+
+def with_a_collective(x, log):
+    return jax.grad(lambda weight: lax.pmean(tossing_loss(weight, x, log), "d"))(1.0)
+
+
+def from_holders_that_change(x, log):
+    state = types.SimpleNamespace(batches=[x, x * 2], calls=0)
+
+    def loss(weight):
+        state.calls += 1
+        state.batches.reverse()
+        return tossing_loss(weight, state.batches[0], log)
+
+    gradient = jax.grad(loss)(1.0)
+    return gradient + state.calls * state.batches[0].sum()
+
+
+@pytest.mark.parametrize(
+    "gradient", [from_arguments, from_a_closure, from_a_partial, with_a_collective, from_holders_that_change]
+)
+def test_a_host_step_inside_grad(gradient):
+    def run(wrap):
+        log = []
+        return tosses(mapped(lambda x: x * gradient(x, log), wrap)), log
+
+    (results, log), (expected, expected_log) = run(stable_shard_map), run(jax.shard_map)
+    assert_close(results, expected)
+    assert log == expected_log and len(log) == 5
+
+
+def test_a_per_device_array_on_a_class_is_refused_inside_grad():
+    class Holder:
+        pass
+
+    def function(x):
+        Holder.batch = x * random.random()
+        return x * jax.grad(lambda weight: tossing_loss(weight, Holder.batch, []))(1.0)
+
+    with pytest.raises(ControlFlowError, match=r"test_shard_map_host.py:\d+: .*Pass the array in"):
+        mapped(function)(X)

@@ -64,6 +64,16 @@ def test_a_call_counts_once_however_many_pieces_it_has():
     assert fast.cache_info() == (2, 0, 1)
 
 
+def test_explain_says_what_changed_for_a_piece():
+    @cond_dispatch
+    def energy(x):
+        return (x[x > 0] ** 2).sum()
+
+    energy(jnp.array([1.0, -2.0, 3.0]))
+    energy(jnp.array([1.0, 2.0, 3.0]))
+    assert "compiled again: an intermediate value: float32[2] -> float32[3]" in energy.explain()
+
+
 def test_explain_lists_each_line_with_its_reason_and_remedy():
     fast = fresh(solver)
     fast(X)

@@ -4,6 +4,7 @@ Being a closure, it is cached like any other: lists and objects are the caller's
 """
 
 import ast
+import re
 import copy
 import types
 from collections.abc import Container
@@ -112,3 +113,8 @@ def _nested_again(steps: list[Step]) -> tuple[Statements, dict[str, ast.expr]]:
         else:
             pending[step.temporary] = statement.value
     return body, pending
+
+
+def without_our_names(text: str) -> str:
+    """For a message or a label that names the variables of a piece."""
+    return re.sub(rf"`{RUNTIME}[^`]*`|{RUNTIME}\w*", "an intermediate value", text.replace(BEFORE, ""))

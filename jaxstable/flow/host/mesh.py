@@ -38,11 +38,18 @@ from jaxstable.tracing import shardings
 from jaxstable.tracing.transform import Shardings
 
 _ONLY_REARRANGE = ("jax.tree", "jax._src.tree", "jax._src.tree_util", "jax._src.api_util")
+_HAVE_TRANSFORMS = ("jax", "jaxlib", "flax", "equinox")
 
 
 @functools.lru_cache(256)
 def _axes_of(spec: PartitionSpec) -> frozenset:
     return frozenset(jax.tree.leaves(tuple(spec)))
+
+
+def _is_transformed(function: Callable) -> bool:
+    """As the result of `jax.grad(loss)` is. It goes by the name of what it wraps, whose closure may hold blocks."""
+    module = function.__globals__.get("__name__", "") if type(function) is FunctionType else type(function).__module__
+    return origins.package_of(module) in _HAVE_TRANSFORMS and hasattr(function, "__wrapped__")
 
 
 def _same(value: object) -> object:
@@ -208,10 +215,7 @@ class MeshHost(Host):
             return function(*args, **kwargs)
 
         if not traces.has_concrete_values():
-            raise ControlFlowError(
-                f"{origins.user_site()}: this uses a per-device array that it reaches through a class, or through "
-                "code that takes host steps. Pass the array in as an argument."
-            )
+            raise eager.out_of_reach()
         name = world.name_of(function)
         if name not in self._single_calls:
             self._single_calls[name] = self.new_runner(single_call.__code__, may_decline=False)
@@ -228,6 +232,8 @@ class MeshHost(Host):
         module = str(getattr(function, "__module__", ""))
         if module in _ONLY_REARRANGE:
             return super().without_form(function)
+        if _is_transformed(function):
+            return functools.partial(self._call_on_mesh, function, True)
         package = origins.package_of(module)
         is_on_host = package in sys.stdlib_module_names or package == "numpy" or world.touch_of(function) is not None
         if is_on_host or id(function) in TAKE_A_FUNCTION:
@@ -248,4 +254,4 @@ class MeshHost(Host):
                     raise
                 self.note(str(error).partition("\n")[0], origins.user_site())
                 self._take_host_steps.add(name)
-        return eager.call(self, function, args, kwargs)
+        return eager.call(self, lambda: function(*args, **kwargs))

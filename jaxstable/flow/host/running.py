@@ -18,7 +18,7 @@ from jaxstable.capture.building import picker
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.values import read_scalar
 from jaxstable.compat.classes import ArrayImpl
-from jaxstable.flow.host import form
+from jaxstable.flow.host import excerpts, form
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
 from jaxstable.flow.host.sites import Site
 from jaxstable.flow.host.steps import HOST
@@ -161,7 +161,8 @@ class Host:
 
     def _note_miss(self, reason: Reason) -> None:
         self._function.counts.note_piece(reason.compiled)
-        self._function.reason = reason._replace(name=f"A piece of {reason.name}", obstacle=None)
+        facts = {key: fact._replace(label=excerpts.without_our_names(fact.label)) for key, fact in reason.facts.items()}
+        self._function.reason = reason._replace(name=f"A piece of {reason.name}", facts=facts, obstacle=None)
 
     def note(self, reason: str, site: origins.Site) -> None:
         """A reason that starts with a file and a line is about that one."""

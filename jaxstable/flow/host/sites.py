@@ -20,7 +20,6 @@ from jaxstable.flow.host.pieces import Declined, Failure, PieceRunner, WouldRais
 from jaxstable.flow.host.planning import Planner
 from jaxstable.flow.host.steps import Role, Step
 from jaxstable.flow.rewrite import liveness, syntax
-from jaxstable.flow.session import RUNTIME
 
 if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
@@ -134,7 +133,7 @@ class Site:
         if not self._host.transform.is_mapped:
             blamed = min(blamed, excerpts.exit_among(steps) or blamed)
         if not blamed and failure.reason:
-            self._note(_without_our_names(failure.reason))
+            self._note(excerpts.without_our_names(failure.reason))
         piece.runner.failure = Failure("", ())  # in case it is still the last, and is asked again
         return first + blamed
 
@@ -168,7 +167,3 @@ def _first_to_name(failure: Failure, steps: Sequence[Step]) -> int | None:
             if name in attributes or name in liveness.read(step.in_piece):
                 return position
     return None
-
-
-def _without_our_names(text: str) -> str:
-    return re.sub(rf"`{RUNTIME}[^`]*`", "a value on this line", text.replace(excerpts.BEFORE, ""))
