@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_close, python_calls, xla_compiles
+from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -233,8 +234,14 @@ def from_holders_that_change(x, log):
     return gradient + state.calls * state.batches[0].sum()
 
 
+def through_a_lookup(x, log):
+    table = lax.psum(x * random.random(), "d")
+    return jax.grad(lambda table: tossing_loss(table[jnp.array([1, 1])], x, log))(table)
+
+
 @pytest.mark.parametrize(
-    "gradient", [from_arguments, from_a_closure, from_a_partial, with_a_collective, from_holders_that_change]
+    "gradient",
+    [from_arguments, from_a_closure, from_a_partial, with_a_collective, from_holders_that_change, through_a_lookup],
 )
 def test_a_host_step_inside_grad(gradient):
     def run(wrap):
@@ -256,3 +263,26 @@ def test_a_per_device_array_on_a_class_is_refused_inside_grad():
 
     with pytest.raises(ControlFlowError, match=r"test_shard_map_host.py:\d+: .*Pass the array in"):
         mapped(function)(X)
+
+
+def test_a_host_step_inside_grad_updates_an_nnx_model():
+    class Scale(nnx.Module):
+        def __init__(self):
+            self.weight, self.calls = nnx.Param(jnp.ones(())), nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, batch):
+            self.calls[...] += 1
+            return lax.pmean(tossing_loss(self.weight[...], batch, []), "d")
+
+    def step(model, x):
+        model.weight[...] -= 0.1 * nnx.grad(lambda model: model(x))(model).weight[...]
+        return x * model.weight[...]
+
+    def on_the_whole_vector(model, x):
+        weight = model["weight"]
+        model["weight"] = weight - 0.1 * jax.grad(tossing_loss)(weight, x, []) / 4
+        return x * model["weight"]
+
+    model, plain = Scale(), {"weight": 1.0}
+    assert_close(tosses(mapped(functools.partial(step, model))), tosses(functools.partial(on_the_whole_vector, plain)))
+    assert_close((model.weight[...], model.calls[...]), (plain["weight"], np.float32(5)))

@@ -4,8 +4,8 @@ Being a closure, it is cached like any other: lists and objects are the caller's
 """
 
 import ast
-import re
 import copy
+import re
 import types
 from collections.abc import Container
 from typing import NamedTuple, cast
