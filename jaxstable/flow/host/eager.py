@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxstable import origins, settings
 from jaxstable.capture import values, walk
@@ -66,7 +66,7 @@ class _Run:
         per_device = [node for node in self._snapshot.of_kind(Kind.OBJECT) if type(node.value) is Block]
         # Many operations refuse an array on the mesh that a `shard_map` closes over, so these go in as well.
         arrays = self._snapshot.of_kind(Kind.ARRAY, Kind.INPUT)
-        shared = [node for node in arrays if node not in pinned and _is_shared(node.value)]
+        shared = [node for node in arrays if node not in pinned and _is_shared(node.value, host)]
         self._held = per_device + shared
         self.blocks = [node.value for node in per_device]
         self.blocks += [Block(host, Layout(mapping.WHOLE), node.value) for node in shared]
@@ -101,8 +101,10 @@ class _Run:
         return jax.tree.unflatten(self._structure, outputs)
 
 
-def _is_shared(array: Any) -> bool:
-    return type(array) is ArrayImpl and array.is_fully_replicated and not jax.typeof(array).sharding.mesh.empty
+def _is_shared(array: Any, host: "MeshHost") -> bool:
+    if type(array) is not ArrayImpl or not isinstance(sharding := array.sharding, NamedSharding):
+        return False
+    return sharding.mesh.abstract_mesh == host.mesh().abstract_mesh and not any(sharding.spec)
 
 
 def _snapshot_of(value: Any, usage: Usage) -> Snapshot:
