@@ -70,6 +70,7 @@ def guard_for(
         [operands.for_guard(supplier) for supplier in suppliers],
         given,
         execution.attribute_writes(recording.results, traced.request.transform),
+        traced.request.transform.is_piece,
     )
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)

@@ -1,10 +1,16 @@
 """Looks up the entry that a call matches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.capture.calls import Call
 from jaxstable.guards.miss import Miss
+
+if TYPE_CHECKING:
+    from jaxstable.guards.generate import DirectForm, FrameLayout
 
 _MAX_SHORTCUTS = 1024
 
@@ -20,6 +26,7 @@ class Row:
         self.served = 0  # calls that passed its guard
         self.has_direct_form = entry.guard.direct is not None
         self._direct: Callable | None = None
+        self._in_frame: Callable | None = None
         # Shortcuts for when its guard fails, by the hint of the miss:
         self.detours: dict[Hashable, Row] = {}  # where a search from the first row goes next
         self.followers: dict[Hashable, Row] = {}  # which row took the call, if this one had taken the last
@@ -27,11 +34,17 @@ class Row:
     def direct_form(self, on_error: Callable, on_miss: Callable) -> Callable:
         if self._direct is None:
             assert self.entry.guard is not None and self.entry.guard.direct is not None
-            form = self.entry.guard.direct
-            self._direct = form.compile(
-                self.entry.executor if form.makes_writes else self.execute, self, on_error, on_miss
-            )
+            self._direct = self._compiled(self.entry.guard.direct, on_error, on_miss)
         return self._direct
+
+    def in_frame(self, layout: FrameLayout, on_error: Callable, on_miss: Callable) -> Callable | None:
+        assert self.entry.guard is not None
+        if self._in_frame is None and self.entry.guard.in_frame is not None:
+            self._in_frame = self._compiled(self.entry.guard.in_frame(layout), on_error, on_miss)
+        return self._in_frame
+
+    def _compiled(self, form: DirectForm, on_error: Callable, on_miss: Callable) -> Callable:
+        return form.compile(self.entry.executor if form.makes_writes else self.execute, self, on_error, on_miss)
 
 
 def remember(shortcuts: dict[Hashable, Row], hint: Hashable, row: Row) -> None:

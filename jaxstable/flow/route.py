@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxstable.capture import values
 from jaxstable.capture.calls import Keywords
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ARGS, ATTR, CLOSURE, ITEM, KWARGS, ROOT, SLOT, Source
+from jaxstable.capture.sources import ARGS, ATTR, CLOSURE, DEFAULTS, FUN, ITEM, KWARGS, ROOT, SLOT, Source
 from jaxstable.guards import plan
 from jaxstable.guards.generate import generate
 from jaxstable.guards.plan import Identity, Plan
@@ -22,6 +22,9 @@ class Route:
         self._checks = checks
         # Given `bool` as what to call if all checks pass, the guard then returns False.
         self.guard = generate(Plan(tuple(checks.values()), {}), []).check
+        # The usual route asks only for so many arguments by position, which needs no guard.
+        lengths = {source: check.length for source, check in checks.items() if isinstance(check, plan.HasLength)}
+        self.arity = lengths[ARGS] if checks.keys() == {ARGS, KWARGS} and not lengths[KWARGS] else None
 
     @classmethod
     def like(cls, snapshot: Snapshot | None, earlier: "Route | None") -> "Route":
@@ -66,6 +69,8 @@ def _checks(snapshot: Snapshot) -> Iterator[_Check]:
 
 def _is_flag(node: Node) -> bool:
     if type(node.value) not in _FLAG_TYPES or node.parent is None or node.step in node.parent.written:
+        return False
+    if node.source == FUN.then(DEFAULTS):  # which only says that there are none
         return False
     first, *steps = node.source
     return first.how == ROOT and all(step.how in (ATTR, SLOT, ITEM, CLOSURE) for step in steps)

@@ -52,11 +52,12 @@ class FlowRunner(Runner):
 
     def _call_on_host(self, fun: Callable, /, *args: object, **kwargs: object) -> Any:
         """The fast route of a function that has never compiled whole."""
-        route, host = self._route, self._host
+        route: Any = self._route
+        host: Any = self._host
         is_usual = route is not None and HostLines.listener is None and traces.is_top_level()
-        if is_usual and route.guard(fun, args, kwargs, bool) is False:  # type: ignore[union-attr]
+        if is_usual and ((len(args) == route.arity and not kwargs) or route.guard(fun, args, kwargs, bool) is False):
             self.function.counts.host_calls += 1
-            return host.run(fun, args, kwargs)  # type: ignore[union-attr]
+            return host.run(fun, args, kwargs)
         self._route_to(self._call_recent)
         return self._search(Call(fun, args, kwargs))
 

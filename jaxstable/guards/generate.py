@@ -8,9 +8,10 @@ import linecache
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxstable.capture import objects, values
-from jaxstable.capture.sources import Source
+from jaxstable.capture.sources import CLOSURE, FUN, GLOBALS, ROOT, Source, Step
 from jaxstable.compat import config, traces
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.guards import code, comparisons
@@ -46,6 +47,25 @@ def direct(fun, /, *args, **kwargs):
 {finish}
         return on_error(failure, row, fun, args, kwargs)
     return on_miss(fun, args, kwargs)
+"""
+
+_IN_FRAME = """\
+def in_frame(fun):
+    cells = fun.__closure__
+    while True:
+        try:
+{checks}
+        except Exception:
+            break
+        try:
+            result = program({operands})
+        except Exception as error:
+            if on_error(error): break
+            raise
+        else:
+            row.served += 1
+{finish}
+    return on_miss(fun)
 """
 
 _HELPERS = {
@@ -91,6 +111,14 @@ class DirectForm:
         return _function(self.text, {**self.namespace, **names}, self.users_names)
 
 
+class FrameLayout(NamedTuple):
+    """Where a piece has its variables, among the cells of the frame that runs it."""
+
+    inputs: Sequence[int]  # for each cell of the piece's own function
+    outputs: Sequence[int] | int  # an only one is returned bare
+    stop: int  # what the frame is told once the piece has run
+
+
 @dataclasses.dataclass(frozen=True)
 class Guard:
     """The generated forms of one plan."""
@@ -98,6 +126,9 @@ class Guard:
     # `check(fun, args, kwargs, then)` returns a `Miss`, or else `then(*operands)`.
     check: Callable
     direct: DirectForm | None
+    # For a piece: a direct form that takes the frame, and reads and assigns its cells, so that no function is made.
+    # It leaves the call to `on_miss(frame)` if a check fails, or if the program raises and `on_error(error)` is true.
+    in_frame: Callable[[FrameLayout], DirectForm] | None = None
 
 
 def generate(
@@ -105,33 +136,82 @@ def generate(
     operands: Sequence[Operand],
     given: Sequence[Source] | None = None,
     writes: AttributeWrites | None = None,
+    is_piece: bool = False,
 ) -> Guard:
     """With `given`, the operands start with `fun, args, kwargs` and a tuple of the objects at those sources."""
-    passed = [each.source if isinstance(each, CopyOf) else each for each in operands if not isinstance(each, Stored)]
-    checked = [source for check in plan.checks for source in code.sources_read_by(check)]
-    out = BodyWriter(plan.known, [*checked, *passed, *(given or ())])
-    for check in plan.checks:
-        code.write_check(out, check)
-    arguments = [_operand(out, operand) for operand in operands]
-    header = []
-    if given is not None:
-        header = ["fun, args, kwargs", f"({''.join(f'{out.variable(source)}, ' for source in given)})"]
-    finish = ["return result"] if writes is None else _write_statements(out, writes, header[1])
+    out = _new_writer(plan, operands, given)
+    arguments, given_tuple = _write_checks(out, plan, operands, given)
+    header = [] if given is None else ["fun, args, kwargs", given_tuple]
+    stores, result = _write_statements(out, writes, given_tuple)
 
     namespace, call = {**_HELPERS, **out.constants}, ", ".join([*header, *arguments])
     check_function = _function(_GUARD.format(checks=_guard_body(out), operands=call), namespace, out.users_names)
     if len(out.lines) > _MAX_DIRECT_LINES:
         return Guard(check_function, None)
-    if writes is not None:
-        call = ", ".join(arguments)
-    direct_text = _DIRECT.format(
-        checks=_direct_body(out), operands=call, finish="\n".join(_INDENT + line for line in finish)
-    )
-    direct = DirectForm(direct_text, check_function.__globals__, out.users_names, makes_writes=writes is not None)
-    return Guard(check_function, direct)
+    text = _direct_text(_DIRECT, out, arguments if writes else [call], [*stores, f"return {result}"])
+    direct = DirectForm(text, check_function.__globals__, out.users_names, makes_writes=writes is not None)
+    if not is_piece or any(map(_is_made_by_the_site, given or ())):
+        return Guard(check_function, direct)
+    return Guard(check_function, direct, functools.partial(_in_frame, plan, operands, given, writes))
 
 
-def _write_statements(out: BodyWriter, writes: AttributeWrites, given: str) -> list[str]:
+def _in_frame(
+    plan: Plan,
+    operands: Sequence[Operand],
+    given: Sequence[Source] | None,
+    writes: AttributeWrites | None,
+    layout: FrameLayout,
+) -> DirectForm:
+    checks = [check for check in plan.checks if not _is_made_by_the_site(getattr(check, "source", None))]
+    plan = Plan(checks, plan.known)
+    out = _new_writer(plan, operands, given)
+    for own, position in enumerate(layout.inputs):
+        out.place(FUN.then(Step(CLOSURE, own)), f"cells[{position:d}]")
+    arguments, given_tuple = _write_checks(out, plan, operands, given)
+    if given is not None and writes is None:
+        arguments = ["None, None, None", given_tuple, *arguments]  # a piece is never run again from its call
+    stores, result = _write_statements(out, writes, given_tuple)
+    if isinstance(layout.outputs, int):
+        stores.append(f"cells[{layout.outputs:d}].cell_contents = {result}")
+    elif layout.outputs:
+        stores.append(f"{''.join(f'cells[{position:d}].cell_contents, ' for position in layout.outputs)}= {result}")
+    text = _direct_text(_IN_FRAME, out, arguments, [*stores, f"return {layout.stop:d}"])
+    return DirectForm(text, {**_HELPERS, **out.constants}, out.users_names, makes_writes=writes is not None)
+
+
+def _is_made_by_the_site(source: Source | None) -> bool:
+    """All of a piece's call is, and so is always the same, but for the cells and the globals of its function."""
+    if source is None or source[0].how != ROOT:
+        return False
+    return source.is_start or not (source[1].how == CLOSURE or source[1] == GLOBALS)
+
+
+def _new_writer(plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | None) -> BodyWriter:
+    passed = [each.source if isinstance(each, CopyOf) else each for each in operands if not isinstance(each, Stored)]
+    checked = [source for check in plan.checks for source in code.sources_read_by(check)]
+    return BodyWriter(plan.known, [*checked, *passed, *(given or ())])
+
+
+def _write_checks(
+    out: BodyWriter, plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | None
+) -> tuple[list[str], str]:
+    """Returns an expression for each operand, and one for the tuple of the given objects."""
+    for check in plan.checks:
+        code.write_check(out, check)
+    arguments = [_operand(out, operand) for operand in operands]
+    return arguments, f"({''.join(f'{out.variable(source)}, ' for source in given or ())})"
+
+
+def _direct_text(template: str, out: BodyWriter, arguments: Sequence[str], finish: Sequence[str]) -> str:
+    indented = "\n".join(_INDENT + line for line in finish)
+    return template.format(checks=_direct_body(out), operands=", ".join(arguments), finish=indented)
+
+
+def _write_statements(out: BodyWriter, writes: AttributeWrites | None, given: str) -> tuple[list[str], str]:
+    """Those that follow the program, and an expression for the result of the call."""
+    if writes is None:
+        return [], "result"
+
     def output(position: int | None) -> str:
         if position is None:
             return "None"
@@ -144,7 +224,7 @@ def _write_statements(out: BodyWriter, writes: AttributeWrites, given: str) -> l
     may_be_traced = " or ".join(f"type({output(each.output)}) is not ArrayImpl" for each in writes.stores)
     outputs = "(result,)" if writes.is_single else "result"
     check = f"if ({may_be_traced}) and not is_top_level(): {out.constant(writes.require_allowed)}({outputs}, {given})"
-    return [check, *stores, f"return {output(writes.result)}"]
+    return [check, *stores], output(writes.result)
 
 
 def _operand(out: BodyWriter, operand: Operand) -> str:

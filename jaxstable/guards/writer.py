@@ -121,6 +121,10 @@ class BodyWriter:
         """Note that the lines so far have shown which object is at this source."""
         self._known[source] = expected
 
+    def place(self, source: Source, expression: str) -> None:
+        """Read this source with an expression that cannot raise, and not from its parent."""
+        self._variables[source] = expression
+
     def read_parts_from(self, parent: Source, how: str, dictionary: str) -> None:
         self._dicts[parent, how] = dictionary
 

@@ -5,6 +5,7 @@ import gc
 import inspect
 import random
 import sys
+import types
 import weakref
 
 import jax
@@ -160,6 +161,60 @@ def test_threads_share_the_pieces():
     fast, starts = fresh(solver), [X * n for n in range(1, 9)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(fast, starts)), [solver(x) for x in starts], tolerance=1e-4)
+
+
+def steady_piece():
+    """A function, and the state that it reads and writes, after enough calls for its piece to run in its frame."""
+    state = types.SimpleNamespace(activation=jnp.tanh, total=X)
+
+    def function(x):
+        random.random()
+        state.total = state.total + x
+        scaled, shifted = state.activation(x) * 2, x + 1
+        if x[0] > 100:
+            raise OverflowError(f"{x[0]:.0f}")
+        random.random()
+        return scaled, shifted
+
+    fast = fresh(function)
+    for _ in range(4):
+        fast(X)
+    return fast, state
+
+
+def test_a_steady_piece_reads_and_assigns_the_variables_of_its_frame():
+    fast, state = steady_piece()
+    with python_calls("in_frame") as calls:
+        result = fast(X * 3)
+    assert calls
+    assert_close((result, state.total), ((jnp.tanh(X * 3) * 2, X * 3 + 1), X * 8))
+
+
+def test_a_steady_piece_sees_a_change():
+    fast, state = steady_piece()
+    state.activation = jnp.sin
+    assert_close(fast(X)[0], jnp.sin(X) * 2)
+
+
+def test_a_steady_piece_raises_after_its_writes():
+    fast, state = steady_piece()
+    with pytest.raises(OverflowError, match="200"):
+        fast(X * 200)
+    assert_close(state.total, X * 205)
+
+
+def test_a_steady_piece_is_then_differentiated():
+    fast, _ = steady_piece()
+    assert_close(jax.grad(lambda x: fast(x)[0].sum())(X), 2 / jnp.cosh(X) ** 2)
+
+
+def test_a_steady_piece_can_be_evicted(monkeypatch):
+    fast, _ = steady_piece()
+    before = fast.cache_info()
+    monkeypatch.setenv("JAXSTABLE_MAX_TOTAL", "1")
+    fresh(lambda x: x - 7)(X)
+    assert_close(fast(X)[1], X + 1)
+    assert fast.cache_info().hits == before.hits
 
 
 def test_no_array_of_a_call_is_kept():

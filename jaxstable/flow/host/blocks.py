@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jaxstable.capture import forms, layouts
 from jaxstable.capture.sources import SLOT, Step
+from jaxstable.compat.classes import ArrayImpl
 
 if TYPE_CHECKING:
     from jaxstable.flow.host.mesh import MeshHost
@@ -41,23 +42,6 @@ class Block:
         self.array = array
         self.layout = layout
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "weak_type"):
-            return getattr(self.array, name)
-        if name in ("shape", "ndim", "size"):
-            return getattr(self.host.local_type(self), name)
-        if name in _READERS:
-            return getattr(self.host.read(self), name)
-        if name == "block_until_ready":
-            return lambda: Block(self.host, self.layout, self.array.block_until_ready())
-        if name == "at":
-            return _At(self, None)
-        if name.startswith("_") or not hasattr(self.array, name):
-            raise AttributeError(f"A per-device array has no attribute {name!r}.")
-        if callable(getattr(type(self.array), name, None)):
-            return functools.partial(_call_method, self, name)
-        return self.host.apply(getattr, self, name)
-
     def __len__(self) -> int:
         return len(self.host.local_type(self))
 
@@ -65,7 +49,25 @@ class Block:
         return iter(self.host.apply(tuple, self))
 
     def __repr__(self) -> str:
-        return f"<per-device {self.dtype}{list(self.shape)}>"
+        return f"<per-device {self.array.dtype}{list(self.host.local_type(self).shape)}>"
+
+
+def _attribute(name: str, block: Block) -> Any:
+    if name in ("dtype", "weak_type"):
+        return getattr(block.array, name)
+    if name in ("shape", "ndim", "size"):
+        return getattr(block.host.local_type(block), name)
+    if name in _READERS:
+        return getattr(block.host.read(block), name)
+    if name == "block_until_ready":
+        return lambda: Block(block.host, block.layout, block.array.block_until_ready())
+    if name == "at":
+        return _At(block, None)
+    if callable(getattr(type(block.array), name, None)):
+        return functools.partial(_call_method, block, name)
+    if not hasattr(block.array, name):
+        raise AttributeError(f"A per-device array has no attribute {name!r}.")
+    return block.host.apply(getattr, block, name)
 
 
 def _call_method(array: Any, name: str, /, *args: object, **kwargs: object) -> object:
@@ -106,6 +108,10 @@ def _reader(name: str) -> Callable:
     return lambda self, *args, **kwargs: getattr(self.host.read(self), name)(*args, **kwargs)
 
 
+# Properties, because a `__getattr__` would slow each read of the block's own slots.
+for _name in dir(ArrayImpl):
+    if not _name.startswith("_") and _name not in Block.__slots__:
+        setattr(Block, _name, property(functools.partial(_attribute, _name)))
 for _name in (*_ARITHMETIC, *_BITWISE):
     setattr(Block, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
     setattr(Block, f"__r{_name}__", _operator(getattr(operator, f"__{_name}__"), is_reflected=True))
@@ -123,7 +129,19 @@ class BlockForm(forms.FixedForm):
     layout: Layout
 
     def maker(self, steps: forms.Steps) -> Callable[..., object]:
-        return functools.partial(Block, self.host, self.layout)
+        return maker(self.host, self.layout)
+
+
+def maker(host: "MeshHost", layout: Layout) -> Callable[[jax.Array], Block]:
+    """For a steady call. It takes half as long as calling the class."""
+    new = object.__new__
+
+    def make(array: jax.Array) -> Block:
+        block = new(Block)
+        block.host, block.layout, block.array = host, layout, array
+        return block
+
+    return make
 
 
 def local(block: Block, array: jax.Array) -> jax.Array:

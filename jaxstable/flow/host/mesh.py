@@ -25,7 +25,7 @@ from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import INFER_SPECS, ArrayImpl
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import mapping, world
-from jaxstable.flow.host import eager
+from jaxstable.flow.host import blocks, eager
 from jaxstable.flow.host.blocks import ARRAY, Block, BlockForm, Layout
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform, WouldRaise
 from jaxstable.flow.host.running import Host
@@ -101,7 +101,7 @@ class MeshHost(Host):
         self._take_host_steps: set[str] = set()  # the names of those that have no form, and cannot be traced whole
         self._relayouts: dict[Hashable, Callable] = {}
         self._layouts: dict[tuple, Sequence[Layout | None]] = {}  # of arguments that are all arrays, by their types
-        self._sole_layout: Layout | None = None
+        self._sole_block: Callable[[jax.Array], Block] | None = None  # makes that of an only argument
         self.result_layout = Layout(wrapper.out_shardings)  # of a block that can be the result as it is
 
     def mesh(self) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
@@ -126,8 +126,8 @@ class MeshHost(Host):
             raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
         body = self.callee(fun)
         # On several CPU devices, each microsecond spent here costs five, so one array alone has its own way in.
-        if self._sole_layout is not None and len(args) == 1 and type(args[0]) is ArrayImpl:
-            result = body(Block(self, self._sole_layout, args[0]))
+        if (sole_block := self._sole_block) is not None and len(args) == 1 and type(args[0]) is ArrayImpl:
+            result = body(sole_block(args[0]))
         else:
             result = body(*self._local_arguments(args))
         if type(result) is Block and result.layout is self.result_layout:
@@ -145,8 +145,8 @@ class MeshHost(Host):
         is_inferred = any(spec is INFER_SPECS for spec in jax.tree.leaves(self.wrapper.in_shardings))
         if not is_inferred and set(types) == {ArrayImpl}:
             self._layouts[types] = [each.layout if type(each) is Block else None for each in local]
-            if len(args) == 1:
-                (self._sole_layout,) = self._layouts[types]
+            if len(args) == 1 and type(local[0]) is Block:
+                self._sole_block = blocks.maker(self, local[0].layout)
         return local
 
     def _entered(self, leaf: Any, spec: Shardings) -> object:

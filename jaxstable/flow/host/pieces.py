@@ -8,12 +8,12 @@ import enum
 import traceback
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 from jaxstable import errors
-from jaxstable.cache import table
+from jaxstable.cache import store, table
 from jaxstable.cache.compile import Compiled
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import Reason
@@ -36,6 +36,9 @@ from jaxstable.programs import fresh, jaxprs
 from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.transform import Policy, Staged, Stager
+
+if TYPE_CHECKING:
+    from jaxstable.flow.host.sites import Site
 
 _HEALTHY_HITS_PER_MISS = 4
 _RETRACES_FOR_ONE_VALUE = 2  # in a row, after which the piece is cut where it reads that value
@@ -175,6 +178,8 @@ class _PieceCache(FunctionCache):
 class PieceRunner(Runner):
     """Its `call` gives the outputs, or `Declined`. Once it is closed, it serves only the entries that it has."""
 
+    site: "Site | None" = None  # if this is the first piece that it tries
+
     def __init__(
         self, code: types.CodeType, transform: PieceTransform, on_miss: Callable[[Reason], None], may_decline: bool
     ) -> None:
@@ -191,6 +196,16 @@ class PieceRunner(Runner):
         self._operations: set[Hashable] = set()
         self._runs_new_shapes_eagerly = False
         self._sightings: collections.Counter[Hashable] = collections.Counter()
+
+    def _go_direct(self, row: table.Row) -> None:
+        with store.lock:
+            if row is self._recent and (self.site is None or not self.site.run_only(row)):
+                super()._go_direct(row)
+
+    def _route_to(self, route: Callable) -> None:
+        super()._route_to(route)
+        if self.site is not None:
+            self.site.try_all()
 
     def _search(self, call: Call) -> Any:
         if fresh.is_active():  # as when another trace resumes a generator

@@ -56,7 +56,8 @@ class _Form:
     own_cells: tuple
     arrange: Callable[[tuple], tuple]  # its closure, from those cells and the function's
     original: CodeType  # held, so that its id is not reused
-    plain: FunctionType | None  # the form itself, for functions that have no closure and no defaults
+    plain: Callable | None = None  # the form itself, for functions that have no closure and no defaults
+    namespace: dict | None = None  # the globals of `plain`
 
 
 class Host:
@@ -101,11 +102,10 @@ class Host:
             found = self._forms.get(id(function.__code__)) or self._first_sight(function)
             if type(found) is not _Form:
                 return self.without_form(function)
-            plain, has_defaults = found.plain, function.__defaults__ or function.__kwdefaults__
-            if plain and not has_defaults and plain.__globals__ is function.__globals__:
-                return plain
+            if (namespace := function.__globals__) is found.namespace and not function.__defaults__:
+                return found.plain
             closure = found.arrange(found.own_cells + (function.__closure__ or ()))
-            converted = FunctionType(found.code, function.__globals__, None, function.__defaults__, closure)
+            converted = FunctionType(found.code, namespace, None, function.__defaults__, closure)
             if function.__kwdefaults__:
                 converted.__kwdefaults__ = function.__kwdefaults__
             return converted
@@ -143,14 +143,15 @@ class Host:
             return self._forms.setdefault(id(code), code)
         sites: list[Callable | None] = []
         for position, start in enumerate(found.starts):
-            sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position, None)).run)
+            sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position)).run)
         names = [HOST, form.SITES, *code.co_freevars]
         arrange = picker([names.index(name) for name in found.code.co_freevars])
         own_cells = types.CellType(self), types.CellType(sites)
-        plain = (
-            None if code.co_freevars else FunctionType(found.code, function.__globals__, None, None, arrange(own_cells))
-        )
-        return self._forms.setdefault(id(code), _Form(found.code, own_cells, arrange, code, plain))
+        made = _Form(found.code, own_cells, arrange, code)
+        if not code.co_freevars and not code.co_kwonlyargcount:
+            made.namespace = function.__globals__
+            made.plain = FunctionType(found.code, made.namespace, None, None, arrange(own_cells))
+        return self._forms.setdefault(id(code), made)
 
     # For the sites
 

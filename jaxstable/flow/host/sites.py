@@ -10,16 +10,21 @@ from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from jaxstable import origins
+from jaxstable.cache import store
+from jaxstable.cache.table import Row
 from jaxstable.capture import objects
 from jaxstable.capture.building import picker
 from jaxstable.capture.sources import CONTENTS
 from jaxstable.capture.values import MISSING
+from jaxstable.compat import error_kinds
 from jaxstable.flow.host import excerpts
 from jaxstable.flow.host.form import HostForm, Start
 from jaxstable.flow.host.pieces import Declined, Failure, PieceRunner, WouldRaise
 from jaxstable.flow.host.planning import Planner
 from jaxstable.flow.host.steps import Role, Step
 from jaxstable.flow.rewrite import liveness, syntax
+from jaxstable.guards.generate import FrameLayout
+from jaxstable.programs.running import WrongProgram
 
 if TYPE_CHECKING:
     from jaxstable.flow.host.running import Host
@@ -34,19 +39,18 @@ class _Piece:
     call: Callable
     code: CodeType
     pick_inputs: Callable[[tuple], tuple]
-    outputs: Sequence[int] | int  # an only one is returned bare
-    stop: int
+    layout: FrameLayout
     runner: PieceRunner
 
 
 class Site:
-    """`run` stands in a list of the host's form. A site that has no piece takes itself out of it."""
+    """Its place in a list of the host's form holds `run`, or a quicker way to one row, or None if it has no piece."""
 
-    def __init__(self, host: "Host", form: HostForm, start: Start, leave: Callable[[], None]) -> None:
+    def __init__(self, host: "Host", form: HostForm, start: Start, install: Callable[[Callable | None], None]) -> None:
         self._host = host
         self._form = form
         self._start = start
-        self._leave = leave
+        self._install = install
         self._pieces: tuple[_Piece, ...] = ()
         self._is_exhausted = False  # there can be no shorter piece
 
@@ -54,7 +58,7 @@ class Site:
         """Run a piece, and return the position after it. With 0, the step is left to the caller."""
         cells: Any = frame.__closure__
         for piece in pieces or self._pieces:
-            call, pick_inputs, positions = piece.call, piece.pick_inputs, piece.outputs
+            call, pick_inputs, positions = piece.call, piece.pick_inputs, piece.layout.outputs
             function = FunctionType(piece.code, frame.__globals__, None, None, pick_inputs(cells))
             try:
                 outputs = call(function)
@@ -73,7 +77,7 @@ class Site:
             else:
                 for position, value in zip(positions, outputs):  # type: ignore[arg-type]
                     cells[position].cell_contents = value
-            return piece.stop
+            return piece.layout.stop
         if self._is_exhausted:
             return 0
         shorter = self._plan(frame)
@@ -86,6 +90,22 @@ class Site:
             return False
         # For a variable with no value, it could raise where the steps would not, or raise another error.
         return all(objects.read(cell, CONTENTS) is not MISSING for cell in function.__closure__ or ())
+
+    # The fast route
+
+    def run_only(self, row: Row) -> bool:
+        """Go straight to this row of the first piece, until it misses. False if the row has no form for that."""
+        in_frame = row.in_frame(self._pieces[0].layout, on_error=_has_done_nothing, on_miss=self._after_miss)
+        if in_frame is not None:
+            self._install(in_frame)
+        return in_frame is not None
+
+    def try_all(self) -> None:
+        self._install(self.run)
+
+    def _after_miss(self, frame: FunctionType) -> int:
+        self.try_all()
+        return self.run(frame)
 
     # Planning
 
@@ -101,30 +121,35 @@ class Site:
             bound = {name: value for name, value in variables.items() if value is not MISSING}
             planner = Planner(self._start, bound, frame, self._form.original)
             stop, reason = planner.plan(limit, self._host.transform.is_mapped)
-            self._pieces = tuple(piece for piece in self._pieces if piece.runner.table.rows)
+            kept = [piece for piece in self._pieces if piece.runner.table.rows]
+            self._use([*kept, self._new_piece(stop, names, bound)] if stop else kept)
             if stop:
-                self._pieces += (self._new_piece(stop, names, bound),)
                 return self._pieces[-1]
             if reason:
                 self._note(reason)
             self._is_exhausted = True
             if not self._pieces:
-                self._leave()
+                self._install(None)
             return None
+
+    def _use(self, pieces: Sequence[_Piece]) -> None:
+        with store.lock:  # under which a runner calls `run_only`
+            for piece in (*self._pieces, *pieces):
+                piece.runner.site = self if pieces and piece is pieces[0] else None
+            self._pieces = tuple(pieces)
 
     def _new_piece(self, stop: int, names: Sequence[str], bound: Container[str]) -> _Piece:
         code, inputs, outputs = excerpts.make(self._form, self._start, stop, bound)
-        pick = picker([names.index(name) for name in inputs])
         runner = self._host.new_runner(code)
-        positions = [names.index(name) for name in outputs]
-        returned = positions[0] if len(positions) == 1 else positions
-        return _Piece(runner.call, code, pick, returned, stop, runner)
+        read, assigned = ([names.index(name) for name in each] for each in (inputs, outputs))
+        layout = FrameLayout(read, assigned[0] if len(assigned) == 1 else assigned, stop)
+        return _Piece(runner.call, code, picker(read), layout, runner)
 
     def _after_failure(self, piece: _Piece) -> int:
         """The position of the step that is to blame, or failing that one in the middle."""
         failure, first = piece.runner.failure, self._start.position
         assert failure is not None
-        steps = self._start.sequence.steps[first : piece.stop]
+        steps = self._start.sequence.steps[first : piece.layout.stop]
         blamed = _raised_at(failure, piece.code, steps) if failure.reason else 0
         if blamed is None:
             blamed = _first_to_name(failure, steps)
@@ -140,6 +165,12 @@ class Site:
     def _note(self, reason: str) -> None:
         step = self._start.sequence.steps[self._start.position]
         self._host.note(reason, origins.Site(self._form.code.co_filename, step.in_piece.lineno, ""))
+
+
+def _has_done_nothing(error: Exception) -> bool:
+    """If so, `run` can make the call again, and deal with the error."""
+    is_refusal = isinstance(error, WouldRaise | WrongProgram)
+    return is_refusal or (isinstance(error, ValueError) and error_kinds.is_device_mismatch(error))
 
 
 def _raised_at(failure: Failure, code: CodeType, steps: Sequence[Step]) -> int | None:
