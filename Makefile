@@ -14,6 +14,7 @@ QUICK_TESTS := \
 	tests/compat \
 	tests/flow/test_branches.py::test_agrees_with_eager_python \
 	tests/flow/test_errors.py \
+	tests/flow/test_host_steps.py \
 	tests/flow/test_liveness.py \
 	tests/flow/test_loops.py::test_agrees_with_eager_python \
 	tests/flow/test_places.py \
