@@ -212,7 +212,8 @@ def test_a_steady_piece_can_be_evicted(monkeypatch):
     fast, _ = steady_piece()
     before = fast.cache_info()
     monkeypatch.setenv("JAXSTABLE_MAX_TOTAL", "1")
-    fresh(lambda x: x - 7)(X)
+    for other in (lambda x: x - 7, lambda x: x / 7):  # a row that has served is spared once
+        fresh(other)(X)
     assert_close(fast(X)[1], X + 1)
     assert fast.cache_info().hits == before.hits
 
