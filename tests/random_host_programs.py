@@ -526,10 +526,14 @@ def check_way(seed, way):
     try:
         seen = [*world.run(inputs), *world.run(inputs)]
         with xla_compiles() as compiled, python_calls("program") as runs:
-            seen += world.run(inputs)
+            ran_python = []  # for each call
+            for observed in world.run(inputs):
+                seen.append(observed)
+                ran_python.append(bool(runs))
+                runs.clear()
     except ControlFlowError as error:
         return "refused" if way == "mesh" else "wrong", f"refused: {error}"
-    takes_host_steps = len(runs) >= len(inputs)  # a function that compiles whole no longer runs
+    takes_host_steps = all(ran_python)  # a call that has compiled whole no longer runs the function
     for position, (got, want) in enumerate(zip(seen, itertools.cycle(wanted))):
         if problem := difference(got[takes_host_steps], want[takes_host_steps]):
             return "wrong", f"call {position}{'' if takes_host_steps else ' (compiled whole)'}: {problem}"
