@@ -26,7 +26,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     may_run_eagerly = may_leave_tracers or not results.stores_differentiable
     builders = [Builder(template) for template in results.templates]
     has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
-    can_rerun = not (has_effects or program.signature.donated or transform.is_mapped)
+    can_rerun = not (has_effects or program.signature.donated)
 
     make = builders[0].only_step
 
@@ -42,7 +42,7 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
         chosen = 0
         if policy is not None and outputs[0] is not None:
             may_rerun = can_rerun and not is_transformed
-            rerun = (lambda: transform.call(Call(fun, args, kwargs))) if may_rerun else None
+            rerun = (lambda: transform.rerun(Call(fun, args, kwargs))) if may_rerun else None
             chosen = policy.select(outputs[0], rerun, has_writes=writes is not None)
         if writes is not None and is_transformed:
             writes.require_allowed(outputs, given)

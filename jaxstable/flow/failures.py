@@ -42,6 +42,7 @@ class Failure:
         self._cause = None if cause is None or error_kinds.is_stack_trace_note(cause) else Failure(cause)
         place = f" (raised at {self.sites[-1]})" if self.sites else ""
         self.text = f"{type(error).__name__}: {error}{place}"
+        self.is_pythons = not isinstance(error, ControlFlowError)  # eager Python would raise it too
         self.shows_tracers = error_kinds.shows_a_tracer(f"{error.args!r}{self._attributes!r}") or TRACED in self.text
 
     def exception(self) -> BaseException:

@@ -63,6 +63,6 @@ class FlowPolicy(Policy):
         if position >= 0:
             return position
         failure = self._failures[-position - 1]
-        if (failure.shows_tracers or has_writes) and rerun is not None:
+        if failure.is_pythons and (failure.shows_tracers or has_writes) and rerun is not None:
             rerun()  # makes the writes up to the exception, and raises it with the real values in it
         raise failure.exception()

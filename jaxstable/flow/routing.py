@@ -6,11 +6,13 @@ might compile whole, such as those without `verbose=True`.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jaxstable import errors, loading
 from jaxstable.cache.entry import Invocation
+from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import HostLines
 from jaxstable.cache.runner import Runner
 from jaxstable.capture.calls import Call, Keywords
@@ -30,12 +32,13 @@ class FlowRunner(Runner):
 
     transform: Flow
     _host: Host | None = None
+    _rerun_host: Host | None = None
 
     def reset(self) -> None:
         super().reset()
-        if self._host is not None:
-            self._host.clear()
-        self._host = None
+        for host in filter(None, (self._host, self._rerun_host)):
+            host.clear()
+        self._host = self._rerun_host = None
         self._route: Route | None = None
         self._habits: Habits | None = None
 
@@ -73,6 +76,15 @@ class FlowRunner(Runner):
 
         self._host = (mesh.MeshHost if self.transform.is_mapped else running.Host)(self.function, self.transform)
         return self._host
+
+    def rerun_on_mesh(self, call: Call) -> None:
+        """Only pieces can stand for eager Python there. They are kept out of the function's counts and reasons."""
+        with loading.modules():
+            from jaxstable.flow.host import mesh
+
+        self._rerun_host = self._rerun_host or mesh.MeshHost(FunctionCache(None, None), self.transform)
+        with contextlib.suppress(ControlFlowError):  # as for a message that shows a per-device value
+            self._rerun_host.run(*call)
 
     def _first_time(self, call: Call) -> Any:
         """A trial that fails leaves no mark, so the call then starts from the beginning."""

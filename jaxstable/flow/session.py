@@ -97,6 +97,7 @@ class Session:
         self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
         self.has_narrowed = False  # a tracer has stood for a NumPy value, or a merged object for the originals
+        self.has_mixed_numbers = False  # a tracer stands for a Python number on one path, and an array on another
         self.unseen_lists: set[int] = set()  # the ids of those to which a piece only appends; see `readings`
         self.open_branches: list[tuple[Construct, object]] = []  # outermost first, each with its scope
         self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one

@@ -6,6 +6,7 @@ The stages are imported at their first use, as a program that only uses `stable_
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from jaxstable import origins
+from jaxstable.cache.runner import runner_of
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.flow.session import Limits
 from jaxstable.tracing.transform import Transform, Trial
@@ -64,6 +65,14 @@ class Flow(Transform):
         from jaxstable.flow import routing
 
         return None if self.flow_options.mode == "device" else routing.FlowRunner
+
+    def rerun(self, call: Call) -> None:
+        from jaxstable.flow import routing
+
+        if not self.is_mapped:
+            super().rerun(call)
+        elif isinstance(runner := runner_of(call.fun, self), routing.FlowRunner):
+            runner.rerun_on_mesh(call)
 
     def inline(self, call: Call) -> Any:
         """Run as part of the caller's own Python."""

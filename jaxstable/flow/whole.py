@@ -11,11 +11,13 @@ from jaxstable.capture.snapshot import Node, Snapshot
 from jaxstable.capture.sources import Source
 from jaxstable.capture.templates import Const
 from jaxstable.errors import ControlFlowError
+from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.staging import FlowTrial
 from jaxstable.flow.transform import Flow
 from jaxstable.tracing import leaks, places
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import is_number
+from jaxstable.tracing.transform import Staged
 
 _TRACES_OF_A_HABIT = 3  # that it takes to show that each call will need its own
 
@@ -44,6 +46,11 @@ class WholeTrial(FlowTrial):
     def __init__(self, transform: Flow, habits: Habits) -> None:
         super().__init__(transform, has_host=True)
         self._habits = habits
+        self._may_raise = False
+
+    def staged(self, traced: TracedFunction) -> Staged:
+        self._may_raise = any(failure.is_pythons for failure in traced.failures)
+        return super().staged(traced)
 
     def failure(self, error: Exception) -> Failure:
         reason, is_refusal = str(error).partition("\n")[0], isinstance(error, ControlFlowError)
@@ -55,6 +62,11 @@ class WholeTrial(FlowTrial):
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()
         if traced.recording.effects.changes_buffers:
             raise ControlFlowError(f"{definition}: the function writes into a NumPy array. Keep it in a JAX array.")
+        # The writes before an exception are made by running the function again, which would repeat the callback.
+        if self._may_raise and traced.recording.results.updated and traced.recording.jaxpr.effects:
+            raise ControlFlowError(
+                f"{definition}: the function stores arrays, has a callback and may raise. Move the check outside it."
+            )
         for node, state, problem in _restless_states(traced):
             self._habits.states[node.source].add(state)
             if len(self._habits.states[node.source]) >= _TRACES_OF_A_HABIT:

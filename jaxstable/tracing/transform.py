@@ -145,6 +145,10 @@ class Transform:
         """Run the function as it would run without jaxstable."""
         return call.run()
 
+    def rerun(self, call: Call) -> None:
+        """Take a call whose program has found that it raises up to that point, for its writes and its message."""
+        self.call(call)
+
     def joins_outer_trace(self) -> bool:
         """Whether this call is part of another wrapper's work, and so skips the cache."""
         return False

@@ -286,3 +286,20 @@ def test_a_host_step_inside_grad_updates_an_nnx_model():
     model, plain = Scale(), {"weight": 1.0}
     assert_close(tosses(mapped(functools.partial(step, model))), tosses(functools.partial(on_the_whole_vector, plain)))
     assert_close((model.weight[...], model.calls[...]), (plain["weight"], np.float32(5)))
+
+
+def test_a_function_that_compiles_whole_makes_its_writes_before_it_raises():
+    state = types.SimpleNamespace(total=jnp.zeros(()))
+
+    def function(x):
+        state.total = state.total + (size := lax.psum(x.sum(), "d"))
+        if size > 20:
+            raise OverflowError(f"{size:.0f}")
+        state.total = state.total * 2
+        return x
+
+    fast = mapped(function)
+    fast(X)
+    with pytest.raises(OverflowError, match=r"^36$"):
+        fast(X * 3)
+    assert state.total == 12 * 2 + 36 and "on the host" not in fast.explain()

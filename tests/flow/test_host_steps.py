@@ -706,3 +706,42 @@ def test_a_new_wrapper_of_a_new_closure_compiles_nothing():
         result = make(doubled)(X)
     assert compiled == []
     assert_close(result, work(X * doubled).sum())
+
+
+def test_a_number_that_is_an_array_on_another_path_stays_pythons():
+    def clipped(total):
+        for _ in jnp.arange(2):
+            if total < 0:
+                return 0.1
+            total = total - 1
+        return total
+
+    def function(x):
+        random.random()
+        return clipped(x.sum()) * 3
+
+    assert_like_eager(function)
+
+
+def test_writes_before_an_exception_stand_beside_a_callback():
+    def function(x, state):
+        jax.debug.callback(lambda _: None, x)
+        state.total = state.total + x
+        if x.sum() > 0:
+            raise KeyError
+        return x
+
+    assert_like_eager(function, lambda: [types.SimpleNamespace(total=jnp.zeros(()))])
+
+
+def test_a_loop_past_its_bound_is_not_run_again_for_its_writes():
+    state = types.SimpleNamespace(last=None)
+
+    def function(x):
+        while x < 10:
+            x = x + 1
+        state.last = x
+
+    with pytest.raises(ControlFlowError, match="max_iterations"):
+        cond_dispatch(function, max_iterations=3)(jnp.zeros(()))
+    assert state.last is None

@@ -22,6 +22,9 @@ def has_inexact_numbers(function: TracedFunction, jaxpr: ClosedJaxpr) -> bool:
     """
     if function.has_narrowed:
         return True
+    # No type shows which scalars were computed from such a number alone, and so are Python's on its path.
+    if function.has_mixed_numbers and any(getattr(aval, "shape", None) == () for aval in jaxpr.out_avals):
+        return True
     if not function.has_traced_numbers:
         return False
     computes = (eqn for eqn in jaxprs.nested_equations(jaxpr.eqns) if _is_pythons_arithmetic(eqn))

@@ -40,6 +40,7 @@ class TracedFunction:
     devices_may_differ: bool
     has_unbounded_loop: bool
     has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
+    has_mixed_numbers: bool  # see `Session`
     has_narrowed: bool  # see `Session`, or such a number is among the results
 
 
@@ -96,6 +97,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         current.devices_may_differ,
         current.has_unbounded_loop,
         has_traced_numbers=bool(current.tracing_numbers),
+        has_mixed_numbers=current.has_mixed_numbers,
         has_narrowed=current.has_narrowed or returns_numbers or any(each.replaces_objects for each in groups.merges),
     )
 

@@ -217,6 +217,7 @@ class Merge:
         current = session.current()
         if variation.is_python_number:
             current.python_numbers[id(leaf)] = leaf
+            current.has_mixed_numbers |= not variation.type.weak_type and variation.type.dtype != np.bool_
             if not all(map(values.is_array, variation.values)):
                 current.tracing_numbers.setdefault(self.construct, False)
         current.has_narrowed |= any(map(values.is_numeric_numpy, variation.values))
