@@ -162,6 +162,11 @@ class Journal:
         return [record.target for record in self.records if record.node.stateful and rules.is_stateful(record.target)]
 
 
+def places(changes: Iterable[Change]) -> set[tuple[int, Step]]:
+    """Each part that has changed, by the id of its object."""
+    return {(id(change.record.target), step) for change in changes for step in change.steps}
+
+
 def undo(changes: Iterable[Change]) -> None:
     for change in changes:
         change.record.write(change.before)

@@ -27,6 +27,7 @@ class FlowPolicy(Policy):
 
     def __init__(self, traced: TracedFunction, is_host_mode: bool, may_run_eagerly: bool) -> None:
         self._failures = traced.failures
+        self._raises_after_writes = traced.raises_after_writes
         self._difference = traced.difference
         self._result_count = len(traced.endings)
         self._is_host_mode = is_host_mode
@@ -63,6 +64,7 @@ class FlowPolicy(Policy):
         if position >= 0:
             return position
         failure = self._failures[-position - 1]
-        if failure.is_pythons and (failure.shows_tracers or has_writes) and rerun is not None:
+        is_incomplete = failure.shows_tracers or has_writes or self._raises_after_writes
+        if failure.is_pythons and is_incomplete and rerun is not None:
             rerun()  # makes the writes up to the exception, and raises it with the real values in it
         raise failure.exception()

@@ -10,6 +10,7 @@ from jaxstable.capture import values
 from jaxstable.compat import traces
 
 if TYPE_CHECKING:
+    from jaxstable.capture.journal import Journal
     from jaxstable.flow.budget import Budget
     from jaxstable.flow.failures import Failure
     from jaxstable.flow.monitor import Monitor
@@ -93,6 +94,8 @@ class Session:
         self.depth = 0  # of nested regions
         self.failures: list[Failure] = []  # a failure's code is its position here, plus one
         self.raising_branches = 0  # how many so far had an arm that raises
+        self.journal: Journal | None = None  # of all that the function's caller can see
+        self.written_before_raising: set[tuple] = set()  # in those objects, as `journal.places` gives them
         self.has_branched = False  # on a traced condition
         self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
@@ -123,7 +126,7 @@ class Session:
 
     def release_tracers(self) -> None:
         self.python_numbers, self.stand_ins = {}, {}
-        self.root_frame = None
+        self.root_frame = self.journal = None
 
 
 class _Local(threading.local):

@@ -46,10 +46,11 @@ class WholeTrial(FlowTrial):
     def __init__(self, transform: Flow, habits: Habits) -> None:
         super().__init__(transform, has_host=True)
         self._habits = habits
-        self._may_raise = False
+        self._may_raise = self._raises_after_writes = False
 
     def staged(self, traced: TracedFunction) -> Staged:
         self._may_raise = any(failure.is_pythons for failure in traced.failures)
+        self._raises_after_writes = traced.raises_after_writes
         return super().staged(traced)
 
     def failure(self, error: Exception) -> Failure:
@@ -62,10 +63,13 @@ class WholeTrial(FlowTrial):
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()
         if traced.recording.effects.changes_buffers:
             raise ControlFlowError(f"{definition}: the function writes into a NumPy array. Keep it in a JAX array.")
-        # The writes before an exception are made by running the function again, which would repeat the callback.
-        if self._may_raise and traced.recording.results.updated and traced.recording.jaxpr.effects:
+        # The writes before an exception are made by running the function again, which would repeat its effects.
+        recording = traced.recording
+        has_callbacks = bool(recording.jaxpr.effects)
+        loses_writes = self._raises_after_writes and (has_callbacks or recording.effects.has_standing_writes)
+        if loses_writes or (self._may_raise and recording.results.updated and has_callbacks):
             raise ControlFlowError(
-                f"{definition}: the function stores arrays, has a callback and may raise. Move the check outside it."
+                f"{definition}: the function writes, has other effects and may raise. Move the check outside it."
             )
         for node, state, problem in _restless_states(traced):
             self._habits.states[node.source].add(state)

@@ -745,3 +745,43 @@ def test_a_loop_past_its_bound_is_not_run_again_for_its_writes():
     with pytest.raises(ControlFlowError, match="max_iterations"):
         cond_dispatch(function, max_iterations=3)(jnp.zeros(()))
     assert state.last is None
+
+
+def writes_only_before_raising(x, state):
+    if x.sum() > 0:
+        state.last = x
+        state.failures += 1
+        raise KeyError
+    return x
+
+
+def writes_and_always_raises(x, state):
+    state.last = x if x.sum() > 0 else -x
+    if x[0] > 0:
+        raise KeyError
+    raise IndexError
+
+
+def calls_back_and_writes_before_raising(x, state):
+    jax.debug.callback(lambda _: None, x)
+    return writes_only_before_raising(x, state)
+
+
+@pytest.mark.parametrize(
+    "function", [writes_only_before_raising, writes_and_always_raises, calls_back_and_writes_before_raising]
+)
+def test_writes_on_a_path_that_raises_are_made(function):
+    assert_like_eager(function, lambda: [types.SimpleNamespace(last=None, failures=0)])
+
+
+def test_a_count_of_traces_beside_an_assertion_still_compiles_whole():
+    traces = []
+
+    def function(x):
+        traces.append("traced")
+        assert x > 0
+        return x
+
+    fast = cond_dispatch(function)
+    assert [fast(jnp.float32(n)) for n in (1, 2, 3)] == [1, 2, 3]
+    assert "on the host" not in fast.explain()

@@ -40,6 +40,7 @@ class TracedFunction:
     devices_may_differ: bool
     has_unbounded_loop: bool
     has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
+    raises_after_writes: bool  # that no ending has
     has_mixed_numbers: bool  # see `Session`
     has_narrowed: bool  # see `Session`, or such a number is among the results
 
@@ -52,6 +53,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
     """
     current = session.current()
     region = _region_of(call, rewritten, copied_arguments or ())
+    current.journal = region.scope.journal
     if current.monitor.may_read_later:
         lists = (node for node in region.scope.snapshot.of_kind(Kind.OBJECT) if type(node.value) is list)
         current.unseen_lists = {id(node.value) for node in lists if not node.whole and not node.children}
@@ -97,6 +99,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         current.devices_may_differ,
         current.has_unbounded_loop,
         has_traced_numbers=bool(current.tracing_numbers),
+        raises_after_writes=not current.written_before_raising <= region.scope.written,
         has_mixed_numbers=current.has_mixed_numbers,
         has_narrowed=current.has_narrowed or returns_numbers or any(each.replaces_objects for each in groups.merges),
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jaxstable import origins
-from jaxstable.capture import values
+from jaxstable.capture import journal, values
 from jaxstable.compat import error_kinds, traces
 from jaxstable.flow import failures, markers, session
 from jaxstable.flow.lowering import devices, emit
@@ -129,6 +129,8 @@ class Region:
             self._record_each_option(ending, path)
         elif ending.kind == "raise" and not self.scope.may_be_caught:
             path.failure = failures.code_of(ending.value)
+            if self._session.journal is not None:
+                self._session.written_before_raising |= journal.places(self._session.journal.changes())
             del unanswered[count_before:]  # as for its message, which a direct call makes again
         else:
             path.outcomes.append(self.scope.outcome(ending, self.construct, path))

@@ -38,6 +38,7 @@ class Scope:
             self.journal.extend(inherits.journal.records)
         self._stateful = [each for each in self.journal.stateful_objects() if rules.for_value(each).can_update(each)]
         self.may_be_caught = failures.may_be_caught()
+        self.written: set[tuple[int, Step]] = set()  # by the paths that have an outcome
         self._kept: list[tuple[object, Step, object]] = []  # the writes that a trial does not take back
 
     @contextlib.contextmanager
@@ -84,9 +85,11 @@ class Scope:
         for stand_in in path.stand_ins:
             stand_ins.require_unchanged(stand_in)
         sketcher, dead = Sketcher(self.known), dict(construct.dead).get(exit.kind, ())
+        changes = self.journal.changes()
+        self.written |= journal.places(changes)
         writes = {
             id(change.record.target): (change.record, sketcher.parts(change.after))
-            for change in self.journal.changes()
+            for change in changes
             if self._variables.get(id(change.record.target)) not in dead
         }
         value = sketcher.part(exit.value)
