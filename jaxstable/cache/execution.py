@@ -41,7 +41,9 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
         is_transformed = writes is not None and not is_top_level
         chosen = 0
         if policy is not None and outputs[0] is not None:
-            may_rerun = can_rerun and not is_transformed
+            may_rerun = can_rerun and (
+                not is_transformed or (transform.follows_python and traces.has_concrete_values())
+            )
             rerun = (lambda: transform.rerun(Call(fun, args, kwargs))) if may_rerun else None
             chosen = policy.select(outputs[0], rerun, has_writes=writes is not None)
         if writes is not None and is_transformed:

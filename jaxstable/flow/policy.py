@@ -64,7 +64,7 @@ class FlowPolicy(Policy):
         if position >= 0:
             return position
         failure = self._failures[-position - 1]
-        is_incomplete = failure.shows_tracers or has_writes or self._raises_after_writes
+        is_incomplete = failure.shows_tracers or has_writes or (self._raises_after_writes and not is_staged())
         if failure.is_pythons and is_incomplete and rerun is not None:
             rerun()  # makes the writes up to the exception, and raises it with the real values in it
         raise failure.exception()

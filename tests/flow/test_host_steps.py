@@ -785,3 +785,19 @@ def test_a_count_of_traces_beside_an_assertion_still_compiles_whole():
     fast = cond_dispatch(function)
     assert [fast(jnp.float32(n)) for n in (1, 2, 3)] == [1, 2, 3]
     assert "on the host" not in fast.explain()
+
+
+def test_writes_before_an_exception_are_made_under_eager_grad():
+    state = types.SimpleNamespace(positives=0, stage="new")
+
+    def function(x):
+        if x > 0:
+            state.positives += 1
+        if x > 1:
+            state.stage = "failed"
+            raise KeyError
+        return x
+
+    with pytest.raises(KeyError):
+        jax.grad(cond_dispatch(function))(2.0)
+    assert vars(state) == {"positives": 1, "stage": "failed"}
