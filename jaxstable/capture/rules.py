@@ -117,6 +117,8 @@ class LibraryRule:
     jits_only_arrays = False
     # The starts of the names of its modules that show or store things, and so must not be called by a trace.
     outward_modules: tuple[str, ...] = ()
+    # What it wraps around a function is a transformation, as the result of `jax.grad` is.
+    has_transforms = False
     # Its `try` and `with` blocks never swallow an exception.
     only_cleans_up = False
     # The keys of tables of bools that only the library reads, and only for their truth.

@@ -36,6 +36,7 @@ class Equinox(LibraryRule):
     """The filtered transformations."""
 
     stateless_package = "equinox"
+    has_transforms = True
 
     def scalars_to_keep(self, snapshot: Snapshot) -> Collection[Node]:
         """Those in modules and containers, if the code filters. As tracers they would be trained as parameters."""

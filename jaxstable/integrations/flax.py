@@ -62,6 +62,7 @@ class Flax(LibraryRule):
     """Settings that change what a module traces to."""
 
     stateless_package = "flax"
+    has_transforms = True
     only_cleans_up = True
     flag_names = ("compact", "nowrap", "method_handler_wrapped", "hijax", "ref", "eager_sharding")
 

@@ -38,7 +38,6 @@ from jaxstable.tracing import shardings
 from jaxstable.tracing.transform import Shardings
 
 _ONLY_REARRANGE = ("jax.tree", "jax._src.tree", "jax._src.tree_util", "jax._src.api_util")
-_HAVE_TRANSFORMS = ("jax", "jaxlib", "flax", "equinox")
 
 
 @functools.lru_cache(256)
@@ -49,7 +48,9 @@ def _axes_of(spec: PartitionSpec) -> frozenset:
 def _is_transformed(function: Callable) -> bool:
     """As the result of `jax.grad(loss)` is. It goes by the name of what it wraps, whose closure may hold blocks."""
     module = function.__globals__.get("__name__", "") if type(function) is FunctionType else type(function).__module__
-    return origins.package_of(module) in _HAVE_TRANSFORMS and hasattr(function, "__wrapped__")
+    is_jax = origins.package_of(module) in ("jax", "jaxlib")
+    has_transforms = is_jax or any(library.has_transforms for library in rules.for_module(module))
+    return has_transforms and hasattr(function, "__wrapped__")
 
 
 def _same(value: object) -> object:
