@@ -48,8 +48,9 @@ class FlowRunner(Runner):
         if (invocation := self._look_up(call)) is not None:
             return self._run(invocation, was_traced=False)
         if self._route is not None and self._route.matches(*call):
-            if not self.table.rows:
-                self._route_to(self._call_on_host)
+            if not self.table.rows and self._host is not None:
+                route: Callable = self._call_on_host
+                self._route_to(self._host.route_for_one_array(call.fun, route) if self._route.arity == 1 else route)
             return self._on_host(*call)
         return self._first_time(call)
 

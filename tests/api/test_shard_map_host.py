@@ -303,3 +303,19 @@ def test_a_function_that_compiles_whole_makes_its_writes_before_it_raises():
     with pytest.raises(OverflowError, match=r"^36$"):
         fast(X * 3)
     assert state.total == 12 * 2 + 36 and "on the host" not in fast.explain()
+
+
+GAIN = 2.0
+
+
+def with_a_global(x):
+    return x * GAIN if coin() else -x
+
+
+def test_a_steady_function_of_one_array_is_told_from_its_twin_and_from_other_calls():
+    tosses(mapped(with_a_global))
+    twin = types.FunctionType(with_a_global.__code__, {**globals(), "GAIN": 5.0})
+    for function, x in ((twin, X), (with_a_global, VALUES)):
+        assert_close(tosses(mapped(function), x), tosses(mapped(function, jax.shard_map), x))
+    with pytest.raises(ControlFlowError, match="random"):
+        jax.jit(mapped(with_a_global))(X)

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 
 from jaxstable import errors, origins
 from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.reasons import HostLines
 from jaxstable.capture import layouts, objects, rules, values
 from jaxstable.capture.calls import Keywords
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
@@ -102,7 +103,6 @@ class MeshHost(Host):
         self._take_host_steps: set[str] = set()  # the names of those that have no form, and cannot be traced whole
         self._relayouts: dict[Hashable, Callable] = {}
         self._layouts: dict[tuple, Sequence[Layout | None]] = {}  # of arguments that are all arrays, by their types
-        self._sole_block: Callable[[jax.Array], Block] | None = None  # makes that of an only argument
         self.result_layout = Layout(wrapper.out_shardings)  # of a block that can be the result as it is
 
     def mesh(self) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
@@ -125,12 +125,31 @@ class MeshHost(Host):
     def run(self, fun: Callable, args: tuple, kwargs: Keywords) -> Any:
         if kwargs:
             raise ValueError("Keyword arguments cannot be combined with in_specs. Pass them by position.")
-        body = self.callee(fun)
-        # On several CPU devices, each microsecond spent here costs five, so one array alone has its own way in.
-        if (sole_block := self._sole_block) is not None and len(args) == 1 and type(args[0]) is ArrayImpl:
-            result = body(sole_block(args[0]))
-        else:
-            result = body(*self._local_arguments(args))
+        return self._result(self.callee(fun)(*self._local_arguments(args)))
+
+    def route_for_one_array(self, fun: Callable, otherwise: Callable) -> Callable:
+        """On several CPU devices each microsecond of Python costs four, so the usual call does all in one frame."""
+        (layout,) = self._layouts.get((ArrayImpl,), [None])
+        if layout is None:
+            return otherwise
+        block_of, counts, result_layout = blocks.maker(self, layout), self._function.counts, self.result_layout
+        form: Any = self._forms.get(id(fun.__code__)) if type(fun) is FunctionType else None
+        # With one parameter, its default is never needed.
+        has_plain = getattr(form, "plain", None) is not None and form.original.co_argcount == 1
+        code, namespace, plain = (form.original, form.namespace, form.plain) if has_plain else (None, None, _same)
+
+        def call(fun: Callable, /, *args: Any, **kwargs: object) -> Any:
+            is_usual = len(args) == 1 and type(args[0]) is ArrayImpl and not kwargs and HostLines.listener is None
+            if not is_usual or not traces.is_top_level():
+                return otherwise(fun, *args, **kwargs)
+            counts.host_calls += 1
+            is_plain = type(fun) is FunctionType and fun.__code__ is code and fun.__globals__ is namespace
+            result = (plain if is_plain else self.callee(fun))(block_of(args[0]))
+            return result.array if type(result) is Block and result.layout is result_layout else self._result(result)
+
+        return call
+
+    def _result(self, result: Any) -> Any:
         if type(result) is Block and result.layout is self.result_layout:
             return result.array
         return shardings.map_leaves(self._left, self.wrapper.out_shardings, result, "out_specs")
@@ -146,8 +165,6 @@ class MeshHost(Host):
         is_inferred = any(spec is INFER_SPECS for spec in jax.tree.leaves(self.wrapper.in_shardings))
         if not is_inferred and set(types) == {ArrayImpl}:
             self._layouts[types] = [each.layout if type(each) is Block else None for each in local]
-            if len(args) == 1 and type(local[0]) is Block:
-                self._sole_block = blocks.maker(self, local[0].layout)
         return local
 
     def _entered(self, leaf: Any, spec: Shardings) -> object:

@@ -79,6 +79,10 @@ class Host:
         result = self.callee(fun)(*self._placed_arguments(Call(fun, args, kwargs)), **kwargs)
         return shardings.map_leaves(_placed, wrapper.out_shardings, result, "out_shardings")
 
+    def route_for_one_array(self, fun: Callable, otherwise: Callable) -> Callable:
+        """For a runner that sends here all calls with one argument. It takes those that it can, like `otherwise`."""
+        return otherwise
+
     def _placed_arguments(self, call: Call) -> list[object]:
         args, static = list(call.args), self.wrapper.static.keys_in(call)
         positions = [position for position in range(len(args)) if position not in static]
