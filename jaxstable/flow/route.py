@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxstable.capture import values
 from jaxstable.capture.calls import Keywords
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ARGS, ATTR, CLOSURE, DEFAULTS, FUN, ITEM, KWARGS, ROOT, SLOT, Source
+from jaxstable.capture.sources import ARGS, ATTR, CLOSURE, DEFAULTS, ITEM, KEYWORD_DEFAULTS, KWARGS, ROOT, SLOT, Source
 from jaxstable.guards import plan
 from jaxstable.guards.generate import generate
 from jaxstable.guards.plan import Identity, Plan
@@ -70,7 +70,7 @@ def _checks(snapshot: Snapshot) -> Iterator[_Check]:
 def _is_flag(node: Node) -> bool:
     if type(node.value) not in _FLAG_TYPES or node.parent is None or node.step in node.parent.written:
         return False
-    if node.source == FUN.then(DEFAULTS):  # which only says that there are none
+    if node.step in (DEFAULTS, KEYWORD_DEFAULTS):  # which only says that there are none
         return False
     first, *steps = node.source
     return first.how == ROOT and all(step.how in (ATTR, SLOT, ITEM, CLOSURE) for step in steps)

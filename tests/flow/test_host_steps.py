@@ -801,3 +801,27 @@ def test_writes_before_an_exception_are_made_under_eager_grad():
     with pytest.raises(KeyError):
         jax.grad(cond_dispatch(function))(2.0)
     assert vars(state) == {"positives": 1, "stage": "failed"}
+
+
+def test_a_number_that_meets_a_numpy_scalar_is_numpys():
+    def sign(total):
+        return -1.0 if total < 0 else 1.0
+
+    def function(x):
+        draw = np.floor(np.random.rand() * 8)
+        return sign(x.sum()) + draw
+
+    assert_like_eager(function)
+
+
+def test_the_else_of_an_endless_loop_writes_nothing():
+    def function(x, state):
+        while True:
+            x = x * 2
+            if abs(x).sum() > 9:
+                break
+        else:
+            state.total = x
+        return x, random.random()
+
+    assert_like_eager(function, lambda: [types.SimpleNamespace(total=0.0)])

@@ -4,31 +4,42 @@ import types
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstable.capture import forms, kinds, objects, values
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Const, New
 from jaxstable.compat import equations, primitives
-from jaxstable.compat.classes import Atom, ClosedJaxpr, Equation, Literal
+from jaxstable.compat.classes import Atom, Equation, Literal
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.programs import jaxprs
 from jaxstable.tracing.call import TracedCall
 
 
-def has_inexact_numbers(function: TracedFunction, jaxpr: ClosedJaxpr) -> bool:
+def has_inexact_numbers(function: TracedFunction, traced: TracedCall) -> bool:
     """A Python number that has become a tracer has 32 bits, so it must not leave the piece.
 
     Inside, an int may count. A float may be scaled, as a step size is, which rounds no worse than the array it meets.
     """
+    jaxpr = traced.recording.jaxpr
     if function.has_narrowed:
         return True
     # No type shows which scalars were computed from such a number alone, and so are Python's on its path.
-    if function.has_mixed_numbers and any(getattr(aval, "shape", None) == () for aval in jaxpr.out_avals):
+    is_mixed = function.has_mixed_numbers or (function.has_traced_numbers and _may_meet_numpy(traced))
+    if is_mixed and any(getattr(aval, "shape", None) == () for aval in jaxpr.out_avals):
         return True
     if not function.has_traced_numbers:
         return False
     computes = (eqn for eqn in jaxprs.nested_equations(jaxpr.eqns) if _is_pythons_arithmetic(eqn))
     return any(map(_is_weak_scalar, jaxpr.out_avals)) or not all(map(_is_harmless, computes))
+
+
+def _may_meet_numpy(traced: TracedCall) -> bool:
+    """With a NumPy scalar a Python number gives another, but its tracer gives a JAX array."""
+    if not any(issubclass(type(node.value), np.generic) for node in traced.request.snapshot.nodes):
+        return False
+    operands = (atom for eqn in traced.recording.jaxpr.eqns if not jaxprs.has_subjaxprs(eqn) for atom in eqn.invars)
+    return any(_is_weak_scalar(atom.aval) and not isinstance(atom, Literal) for atom in operands)
 
 
 def _is_weak_scalar(aval: object) -> bool:

@@ -130,7 +130,7 @@ class PieceTrial(FlowTrial):
         if function.failures and jaxpr.effects:
             raise _refusal("it may raise after a callback", "Move the callback after the check.")
         # Only a program can follow a condition that differs between devices.
-        if not function.devices_may_differ and exactness.has_inexact_numbers(function, jaxpr):
+        if not function.devices_may_differ and exactness.has_inexact_numbers(function, traced):
             raise _refusal("a Python value here depends on a traced condition", "Make it a JAX array from the start.")
         if (problem := exactness.why_not_repeatable(traced)) is not None:
             raise _refusal(problem, "Keep that apart from the array work.")

@@ -164,10 +164,11 @@ class Rewriter:
         live = self._liveness.in_loop[node]
         inside = self._construct(node, live, step=live.next | live.breaking, done=live.next)
         isolates_body = normalize.has_enclosed_exit(node.body)
-        orelse = self._thunk(into, node.orelse, _Level.ARM) if node.orelse else None
+        is_endless = isinstance(node, ast.While) and isinstance(node.test, ast.Constant) and bool(node.test.value)
+        # Python leaves the `else` of such a loop out of the bytecode, so the walk would not know what it writes.
+        orelse = self._thunk(into, node.orelse, _Level.ARM) if node.orelse and not is_endless else None
         if isinstance(node, ast.While):
             test, body = delayed(self._expressions.test(node.test)), self._thunk(into, node.body, _Level.LOOP)
-            is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
             return call("while_loop", at, inside, test, body, orelse, isolates_body, is_endless)
         item = f"{RUNTIME}item"
         bind = ast.copy_location(ast.Assign([node.target], load(item)), node.target)
