@@ -5,9 +5,13 @@ import gc
 from collections.abc import Iterator
 
 
-@contextlib.contextmanager
-def modules() -> Iterator[None]:
+def modules() -> contextlib.AbstractContextManager:
     """For such an import. It makes no garbage, but enough objects to set off a collection that takes as long again."""
+    return collector_paused()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxstable import origins
+from jaxstable import loading, origins
 from jaxstable.capture import generators, values
 from jaxstable.capture.snapshot import Kind, Snapshot
 from jaxstable.compat import traces
@@ -201,10 +201,12 @@ def _profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None
         earlier(frame, event, argument)
         on_event(frame, event, argument)
 
-    sys.setprofile(both if callable(earlier) else on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(earlier if callable(earlier) else None)
-        if hasattr(earlier, "enable"):  # before Python 3.12, cProfile puts itself there
-            earlier.enable()
+    # What the collector runs is not the function's doing, and Python drops a hook that has raised there.
+    with loading.collector_paused():
+        sys.setprofile(both if callable(earlier) else on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(earlier if callable(earlier) else None)
+            if hasattr(earlier, "enable"):  # before Python 3.12, cProfile puts itself there
+                earlier.enable()

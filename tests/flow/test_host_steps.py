@@ -825,3 +825,16 @@ def test_the_else_of_an_endless_loop_writes_nothing():
         return x, random.random()
 
     assert_like_eager(function, lambda: [types.SimpleNamespace(total=0.0)])
+
+
+def test_a_callback_of_the_collector_is_not_taken_for_the_functions_own():
+    def function(x):
+        [[] for _ in range(5000)]  # enough to start a collection
+        return Verbose(x).size
+
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        assert_like_eager(function)
+    finally:
+        gc.callbacks.pop()
+    assert gc.isenabled()
