@@ -31,40 +31,38 @@ def guard(fun, args, kwargs, then):
     return then({operands})
 """
 
-_DIRECT = """\
-def direct(fun, /, *args, **kwargs):
+# Both direct forms have these lines. They differ in how they are called, and in what they do about an error.
+_CHECK_AND_RUN = """\
     while True:
         try:
 {checks}
         except Exception:
             break
         try:
-            result = program({operands})
+            result = program({operands})"""
+
+_DIRECT = f"""\
+def direct(fun, /, *args, **kwargs):
+{_CHECK_AND_RUN}
         except ValueError as error:
             failure = error
         else:
             row.served += 1
-{finish}
+{{finish}}
         return on_error(failure, row, fun, args, kwargs)
     return on_miss(fun, args, kwargs)
 """
 
-_IN_FRAME = """\
+_IN_FRAME = f"""\
 def in_frame(fun):
     cells = fun.__closure__
-    while True:
-        try:
-{checks}
-        except Exception:
-            break
-        try:
-            result = program({operands})
+{_CHECK_AND_RUN}
         except Exception as error:
             if on_error(error): break
             raise
         else:
             row.served += 1
-{finish}
+{{finish}}
     return on_miss(fun)
 """
 
@@ -180,7 +178,7 @@ def _in_frame(
 
 
 def _is_made_by_the_site(source: Source | None) -> bool:
-    """All of a piece's call is, and so is always the same, but for the cells and the globals of its function."""
+    """A site makes the call of its piece in the same way each time. Only the function's cells and globals can vary."""
     if source is None or source[0].how != ROOT:
         return False
     return source.is_start or not (source[1].how == CLOSURE or source[1] == GLOBALS)

@@ -146,7 +146,7 @@ class Transform:
         return call.run()
 
     def rerun(self, call: Call) -> None:
-        """Take a call whose program has found that it raises up to that point, for its writes and its message."""
+        """The program has found that this call raises. Run it in Python, for its writes and its real message."""
         self.call(call)
 
     def joins_outer_trace(self) -> bool:

@@ -133,7 +133,7 @@ class BlockForm(forms.FixedForm):
 
 
 def maker(host: "MeshHost", layout: Layout) -> Callable[[jax.Array], Block]:
-    """For a steady call. It takes half as long as calling the class."""
+    """For a steady call, which it spares the cost of going through `Block.__init__`."""
     new = object.__new__
 
     def make(array: jax.Array) -> Block:

@@ -62,11 +62,11 @@ class _Run:
 
     def __init__(self, host: "MeshHost", function: Callable[[], object]) -> None:
         self._snapshot = _snapshot_of(function, CALLED)
-        pinned = self._snapshot.pinned()
+        self._pinned = self._snapshot.pinned()
         per_device = [node for node in self._snapshot.of_kind(Kind.OBJECT) if type(node.value) is Block]
         # Many operations refuse an array on the mesh that a `shard_map` closes over, so these go in as well.
         arrays = self._snapshot.of_kind(Kind.ARRAY, Kind.INPUT)
-        shared = [node for node in arrays if node not in pinned and _is_shared(node.value, host)]
+        shared = [node for node in arrays if node not in self._pinned and _is_shared(node.value, host)]
         self._held = per_device + shared
         self.blocks = [node.value for node in per_device]
         self.blocks += [Block(host, Layout(mapping.WHOLE), node.value) for node in shared]
@@ -76,7 +76,7 @@ class _Run:
         self._error: BaseException | None = None
 
     def start(self, tracers: Sequence[jax.Array]) -> None:
-        copied = copy_call(self._snapshot, self._held, tracers, self._snapshot.pinned())
+        copied = copy_call(self._snapshot, self._held, tracers, self._pinned)
         stood_for = {id(copy): node.value for node, copy in (*copied.copies.items(), *zip(self._held, tracers))}
         journal = Journal(self._snapshot, copied.copies)
         leaves: list[Any] = []

@@ -80,7 +80,7 @@ class Host:
         return shardings.map_leaves(_placed, wrapper.out_shardings, result, "out_shardings")
 
     def route_for_one_array(self, fun: Callable, otherwise: Callable) -> Callable:
-        """For a runner that sends here all calls with one argument. It takes those that it can, like `otherwise`."""
+        """A quicker route for a call with one array, which leaves other calls to `otherwise`. Only a mesh has one."""
         return otherwise
 
     def _placed_arguments(self, call: Call) -> list[object]:

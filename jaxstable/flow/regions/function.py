@@ -40,7 +40,7 @@ class TracedFunction:
     devices_may_differ: bool
     has_unbounded_loop: bool
     has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
-    raises_after_writes: bool  # that no ending has
+    raises_after_writes: bool  # a path that raises makes a write that no returning path makes
     has_mixed_numbers: bool  # see `Session`
     has_narrowed: bool  # see `Session`, or such a number is among the results
 
