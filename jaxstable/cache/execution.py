@@ -25,8 +25,8 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
     may_leave_tracers = transform.is_piece or transform.follows_python
     may_run_eagerly = may_leave_tracers or not results.stores_differentiable
     builders = [Builder(template) for template in results.templates]
-    has_effects = bool(program.jaxpr.effects) or traced.recording.effects.has_standing_writes
-    can_rerun = not (has_effects or program.signature.donated)
+    leaves_mark = bool(program.jaxpr.effects or program.signature.donated)
+    can_rerun = not (leaves_mark or traced.recording.effects.has_standing_writes)
 
     make = builders[0].only_step
 
@@ -39,16 +39,18 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
             return transform.call(Call(fun, args, kwargs))
         outputs = (executor(*operands),) if is_single else executor(*operands)
         is_transformed = writes is not None and not is_top_level
-        chosen = 0
+        chosen: int | None = 0
         if policy is not None and outputs[0] is not None:
             may_rerun = can_rerun and (
                 not is_transformed or (transform.follows_python and traces.has_concrete_values())
             )
             rerun = (lambda: transform.rerun(Call(fun, args, kwargs))) if may_rerun else None
-            chosen = policy.select(outputs[0], rerun, has_writes=writes is not None)
+            chosen = policy.select(outputs[0], rerun, writes is not None, leaves_mark)
+            if chosen is None:
+                return transform.call_on_host(Call(fun, args, kwargs))
         if writes is not None and is_transformed:
             writes.require_allowed(outputs, given)
-        return builders[chosen].build(outputs, given)
+        return builders[chosen or 0].build(outputs, given)
 
     return only_make if make and is_single and policy is None else execute
 

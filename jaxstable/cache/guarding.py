@@ -51,6 +51,7 @@ def guard_for(
         updated=recording.results.updated,
         checked_by_program=set(recording.arguments[: program.signature.checked_argument_count]),
         like_arrays=_like_arrays(traced),
+        sees_wide_numpy=traced.request.transform.sees_scalars,
         equivalents=recording.effects.equivalents,
         held_objects={node for node in held if node.kind is not Kind.ARRAY},
         held_cells=holdings.cells,
@@ -97,4 +98,4 @@ def _like_arrays(traced: TracedCall) -> Collection[Node]:
 
 def _stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
     compared = [check.saved for check in plan.checks if isinstance(check, SameBuffer)]
-    return sum(array.nbytes for array in (*compared, *suppliers) if type(array) is np.ndarray)
+    return sum(array.nbytes for array in (*compared, *suppliers) if isinstance(array, np.ndarray))

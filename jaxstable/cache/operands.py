@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.compat import wide
 from jaxstable.guards.plan import CopyOf, Operand, Stored
 from jaxstable.programs.fingerprint import CapturedInput
 from jaxstable.tracing import hoisting
@@ -38,7 +39,7 @@ def suppliers_of(traced: TracedCall) -> list[Supplier]:
         elif values.is_array(extra.value):
             suppliers.append(untraced.get(id(extra.value), extra.value))
         else:
-            suppliers.append(np.array(extra.value, extra.aval.dtype))
+            suppliers.append(wide.constant(extra.value, extra.aval.dtype))
     return suppliers
 
 

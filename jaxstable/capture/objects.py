@@ -159,6 +159,8 @@ def read_parts(target: object, steps: tuple[Step, ...] | None) -> Contents:
     found = {step: part for step in steps if (part := read_stored(target, step)) is not MISSING}
     if len(found) > 1 and type(target) is dict:  # whose order shows which key was added first
         return {step: found[step] for key in list(target) if (step := Step(ITEM, key)) in found}
+    if len(found) > 1 and all(step.how == ATTR for step in found):  # as does the order of `vars`
+        return {step: found[step] for key in list(vars(target)) if (step := Step(ATTR, key)) in found}
     return found
 
 

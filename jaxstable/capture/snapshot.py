@@ -75,6 +75,7 @@ class Node:
         "kind",
         "name",
         "parent",
+        "positions",
         "source",
         "stateful",
         "step",
@@ -97,6 +98,7 @@ class Node:
         self.written: tuple[Step, ...] = ()  # the parts that the code assigns to
         self.whole = False  # every part is read, so parts that come or go matter too
         self.item_keys: tuple = ()  # of a container that is read whole, as the walk found them
+        self.positions: tuple | None = ()  # all that a branch reads of a list, besides appending to it. None for more
         self.fixed = False  # it cannot be replaced in a copy of its parent
         self.is_detached = False  # it is replaced without a copy of its parent; see `Snapshot.lent`
         self.escapes = False  # to code that may do anything with it

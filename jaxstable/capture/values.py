@@ -24,6 +24,7 @@ import numpy as np
 from jax.experimental import layout
 
 from jaxstable import origins
+from jaxstable.compat import wide
 from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, NumberTracer, Primitive
 
 
@@ -219,6 +220,12 @@ def is_numeric_numpy(value: object) -> TypeGuard[np.ndarray]:
     if not _is_numpy(value) or type(value).__name__ == "MaskedArray":
         return False
     return value.dtype.kind in "biufc" or value.dtype.type.__module__.startswith("ml_dtypes")
+
+
+def is_wide_numpy(value: object) -> bool:
+    """Whether it is NumPy's, and holds real numbers that JAX would narrow."""
+    is_plain = type(value) is np.ndarray or issubclass(type(value), np.generic)
+    return is_plain and _is_numpy(value) and value.dtype.kind in "iuf" and wide.is_wide(value.dtype)
 
 
 def is_jax_value(value: object) -> bool:

@@ -3,8 +3,11 @@
 `jax.extend` exports several of these, but importing it loads Pallas, which takes half as long as all of jaxstable.
 """
 
+import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
+import jax
 from jax._src import core, shard_map
 from jax._src.random import prng
 from jaxlib import _jax
@@ -49,3 +52,44 @@ class NumberTracer(core.Tracer):
     def need(self) -> NoReturn:
         """Report that only the real number will do."""
         raise NotImplementedError
+
+
+class DeferredTracer(core.Tracer):
+    """An array that is put into a trace only when JAX stages an operation on it. Only JAX's own code must see it."""
+
+    __slots__ = ()
+    _never_ends = core.Trace()
+
+    def __init__(self, aval: Aval, trace: Trace | None = None) -> None:
+        super().__init__(trace or self._never_ends, aval)
+
+    def resolve(self) -> jax.Array:
+        """The array to use in its place."""
+        raise NotImplementedError
+
+    def tracers(self) -> list[jax.Array]:
+        """The values that it is made of."""
+        raise NotImplementedError
+
+    @property
+    def dimension_as_value(self) -> Callable | None:  # type: ignore[override]
+        """JAX's hook for a symbolic size. Were it shown to any other code, this would pass for one in a shape."""
+        return self.resolve if _is_asked_by("to_jaxpr_tracer") else None
+
+    def to_concrete_value(self) -> object:
+        """`jnp.asarray` and its kin hand a tracer back as it is, unless it claims to have a value."""
+        return self if _is_asked_by("_convert_element_type") else None
+
+
+class ExactTracer(DeferredTracer):
+    """One that stands for a Python or NumPy number, and computes as that does."""
+
+    __slots__ = ()
+
+
+def _is_asked_by(function: str) -> bool:
+    """Whether that is the first function on the stack that does more than pass the question on."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_name in ("__getattribute__", "is_concrete", "to_concrete_value"):
+        frame = frame.f_back
+    return frame.f_code.co_name == function

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from types import FrameType, FunctionType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src.numpy import array_methods
 
 from jaxstable.compat.classes import JitFunction
 from jaxstable.origins import is_jax_file
@@ -26,7 +28,8 @@ _MAKE_NEW_ARRAYS = frozenset({
     "where",
 })  # fmt: skip
 _UFUNCS = "jax._src.numpy.ufunc_api"
-_ACCESSORS = ("<lambda>", "__jax_array__", "_is_traced_array")  # of a tracer, which JAX's C++ calls
+IS_ARRAY = "_is_traced_array"  # the method of a tracer that answers `isinstance(tracer, jax.Array)`
+_ACCESSORS = ("<lambda>", "__jax_array__", IS_ARRAY)  # of a tracer, which JAX's C++ calls
 # These ask whether an operand is concrete only to skip a copy.
 _ASK_WITHOUT_SPECIALISING = ("_convert_element_type", "array")
 
@@ -62,6 +65,18 @@ def specialises_on_integer(frame: FrameType) -> bool:
 def array_operator(name: str) -> Callable:
     """What a special method does for a traced array."""
     return getattr(jax.core.Tracer, name)
+
+
+def is_operator_asking(attribute: str, frame: FrameType) -> bool:
+    """Whether an operator of arrays wants to know if its other operand is an array. If not, it gives way to that."""
+    code = frame.f_code
+    return attribute == IS_ARRAY and code.co_name.startswith("_operator_") and is_jax_file(code.co_filename)
+
+
+def indexed_by(method: Any) -> tuple[jax.Array, object] | None:
+    """The array and the index of a method such as `array.at[index].set`."""
+    owner = method.__self__
+    return (owner.array, owner.index) if type(owner) is array_methods._IndexUpdateRef else None
 
 
 def fills_in_own_variable(function: FunctionType, variable: str) -> bool:

@@ -11,14 +11,13 @@ CUSTOM_JVP = "custom_jvp_call"
 CUSTOM_VJP = "custom_vjp_call"
 CUSTOM_VMAP = "custom_vmap_call"
 PURE_CALLBACK = "pure_callback"
-DIVIDE = "div"
-MULTIPLY = "mul"
 REDUCE = "reduce"
 ROUND = "round"
 SELECT = "select_n"
 NEW_REF = "new_ref"
 PERMUTE = "ppermute"
 VARY = "pvary"
+EXACT = "jaxstable_exact"  # our own, for Python's arithmetic
 
 CALLBACKS = frozenset({PURE_CALLBACK, "io_callback", "debug_callback"})
 # These may hold the jaxpr of a function of the user's, which JAX has cached by identity.
@@ -26,8 +25,7 @@ REDUCTIONS = frozenset({REDUCE, "reduce_window", "scatter"})
 MOVE_DATA = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", VARY, "stage", "reshard"})
 # No operator or builtin of Python makes these, so what comes out of one is an array in eager Python too.
 ONLY_FOR_ARRAYS = frozenset({"cos", "sin", "tanh", "exp", "log", "log1p", "sqrt", "rsqrt", "logistic", "random_seed"})
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
-STEPS = frozenset({"add", "sub", MULTIPLY})  # of a counter, and from the position in a range to its item
+ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "convert_element_type": "cast"}  # by NumPy's names
 REF_LIFETIME = frozenset({NEW_REF, "empty_ref", "free_ref", "accum_grad_in_ref"})
 # These name a mesh axis, but no device waits for another.
 NAME_AN_AXIS_LOCALLY = frozenset({VARY, "axis_index", "reduced_vary_cast", "vary_unreduced_cast"})
@@ -35,7 +33,7 @@ NAME_AN_AXIS_LOCALLY = frozenset({VARY, "axis_index", "reduced_vary_cast", "vary
 CHEAP = frozenset({
     "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "xor", "add", "sub", "mul", "neg", "abs", "max", "min",
     "select_n", "convert_element_type", "is_finite", "reshape", "squeeze", "slice", "broadcast_in_dim", VARY,
-    "reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "stage",
+    "reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and", "stage", EXACT,
 })  # fmt: skip
 # Along an Auto mesh axis, the compiler does these by permutes.
 SHIFTS = frozenset({

@@ -2,9 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
@@ -133,3 +133,19 @@ def origins_of(tracer: jax.Array) -> Iterator[jax.Array]:
             yield each  # type: ignore[misc]
         else:
             pending.append(const)  # perhaps a tracer of the trace around it
+
+
+class Definition(NamedTuple):
+    """The equation that has made a tracer."""
+
+    name: str
+    params: Mapping[str, Any]
+    operands: Sequence[Any]
+
+
+def definition_of(value: Any) -> tuple[Any, Definition | None]:
+    """The constant or outer tracer that a value stands for, or else itself, and the equation that has made that."""
+    while type(value) is DynamicJaxprTracer and value.parent is None and (const := value.get_const()) is not None:
+        value = const
+    eqn = value.parent if type(value) is DynamicJaxprTracer else None
+    return value, None if eqn is None else Definition(eqn.primitive.name, eqn.params, eqn.in_tracers)

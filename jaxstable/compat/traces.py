@@ -27,6 +27,11 @@ def current_trace() -> Trace:
     return core.trace_ctx.trace
 
 
+def using(trace: Trace) -> contextlib.AbstractContextManager:
+    """Makes one that is running the current trace again."""
+    return core.set_current_trace(trace)
+
+
 def is_differentiating(trace: Trace) -> bool:
     return isinstance(trace, _DIFFERENTIATING)
 
@@ -83,6 +88,13 @@ def is_running(trace: Trace) -> bool:
 def without_finished_derivatives(value: jax.Array) -> jax.Array:
     """The value that a tracer of a `grad` or `jvp` stood for, once that is over."""
     while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and not is_running(trace_of(value)):
+        value = value.primal
+    return value
+
+
+def without_derivatives(value: jax.Array) -> jax.Array:
+    """The same for any such tracer."""
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
         value = value.primal
     return value
 

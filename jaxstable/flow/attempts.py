@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType
 
 import jax
 
@@ -16,9 +18,10 @@ from jaxstable.flow import failures, runtime, session
 from jaxstable.flow.budget import Budget
 from jaxstable.flow.lowering import devices
 from jaxstable.flow.monitor import Monitor
-from jaxstable.flow.precautions import KeepNumbers, Precautions
+from jaxstable.flow.precautions import KeepNumbers, MergeObjects, Precautions, RewriteHanded, UnrollLoops
 from jaxstable.flow.regions import decisions, function, region
 from jaxstable.flow.regions.function import TracedFunction
+from jaxstable.flow.runtime import handed
 from jaxstable.flow.session import (
     Abandon,
     Construct,
@@ -30,7 +33,7 @@ from jaxstable.flow.session import (
     Session,
     TouchesWorld,
 )
-from jaxstable.tracing import swallowed
+from jaxstable.tracing import driver, swallowed
 from jaxstable.tracing.driver import Correction
 
 _MAX_TRIED_ALONE = 6
@@ -39,45 +42,44 @@ _MAX_TRIED_ALONE = 6
 class Attempts:
     """Keeps the precautions from one attempt to the next. The driver decides whether there is a next."""
 
-    def __init__(self, limits: Limits, budget: Budget) -> None:
+    def __init__(self, limits: Limits, budget: Budget, precautions: Precautions | None = None) -> None:
         self.is_hopeless = False  # the latest error would have come whichever of the call's values were concrete
         self._limits = limits
         self._budget = budget
-        self._precautions = Precautions()
+        self._precautions = precautions or Precautions()
         self._search: _NumberSearch | None = None
 
     def apply(self, correction: Correction) -> None:
         self._precautions.apply(correction)
 
     def trace(
-        self,
-        call: Call,
-        monitor: Monitor,
-        python_scalars: Sequence[jax.Array],
-        copied_arguments: Collection[int | str] | None,
+        self, call: Call, monitor: Monitor, copied_arguments: Collection[int | str] | None
     ) -> TracedFunction | Correction:
         """Stage the call into the current trace. See `function.trace` for `copied_arguments`."""
         current = Session(self._precautions, self._limits, sys._getframe(), monitor, self._budget)
         current.questions = None if copied_arguments is None else swallowed.current()
+        current.run_nested = functools.partial(inline, limits=self._limits, outer=self._precautions)
         self._budget.start_attempt()
-        current.python_numbers.update((id(scalar), scalar) for scalar in python_scalars)
         try:
             with _running(current):
                 fun = monitor.replacement(call.fun) or runtime.rewritten(call.fun)
                 with monitor.watching():
                     traced = function.trace(call, fun, copied_arguments)
                 _require_no_question_open(current)
-                return traced
         except Abandon as abandon:
             return abandon.correction
         except RecursionError as error:
             self.is_hopeless = _is_hopeless(error)
             raise ControlFlowError(region.too_deep(str(_users_line(error)))) from None
         except (Refusal, Exception) as error:
+            if (correction := _other_way(current, error)) is not None:
+                self._search = None
+                return correction
             if monitor.is_piece and not devices.manual_axes():  # it is better cut than searched
                 self.is_hopeless = current.questions is None or not current.questions.asked
                 raise _for_the_user(error) from error.__cause__
             return self._after_error(error, current.tracing_numbers)
+        return (_merging_objects(current) if len(traced.endings) > 1 else None) or traced
 
     def _after_error(self, error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> Correction:
         if self._search is None:
@@ -92,6 +94,71 @@ class Attempts:
             raise _for_the_user(first) from first.__cause__
         places = ", ".join(sorted(construct.where for construct in kept))
         return KeepNumbers(f"Python may need the value of a number that depends on the condition at {places}", kept)
+
+
+def _other_way(current: Session, error: BaseException) -> Correction | None:
+    """One that is more likely to help than keeping numbers would be."""
+    needs_data = isinstance(error, NeedsHost) or depends_on_data(error)
+    if isinstance(error, Refusal) or failures.is_tracing_mistake(error):
+        line, code = _handed_function(error)
+        if (
+            code is not None
+            and code not in current.precautions.handed.get(line, ())
+            and not isinstance(error, TouchesWorld)
+        ):
+            return RewriteHanded(f"`{code.co_name}` is called by a library at {line}", line, code)
+    # Unrolled, a loop has more values, and may not come to the line that has failed.
+    is_open = [construct for construct, is_open in current.long_loops.items() if is_open]
+    may_be_why = isinstance(error, Refusal) or failures.may_be_retried(error)
+    if (is_open or (current.long_loops and may_be_why)) and not (needs_data and current.monitor.has_host):
+        constructs = frozenset(is_open[-1:] or current.long_loops)
+        return UnrollLoops(f"the loop at {min(each.where for each in constructs)} cannot be rolled", constructs)
+    return _merging_objects(current) if isinstance(error, Refusal) else None
+
+
+def _handed_function(error: BaseException) -> tuple[str, CodeType | None]:
+    """The last line of rewritten code in the traceback, and the first function of the user's below it."""
+    line, found = "", None
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if session.RUNTIME in code.co_freevars:
+            line, found = f"{code.co_filename}:{number}", None
+        elif found is None and not origins.is_library_file(code.co_filename):
+            found = code
+    return line, found
+
+
+def _merging_objects(current: Session) -> Correction | None:
+    if current.monitor.has_host or not current.has_kept_identity or current.precautions.merges_objects:
+        return None
+    return MergeObjects("the paths that choose among objects cannot be one program")
+
+
+class _InlineStrategy:
+    """Attempts that stage into the current trace, on the caller's own objects."""
+
+    def __init__(self, call: Call, attempts: Attempts) -> None:
+        self._call = call
+        self._attempts = attempts
+
+    def attempt(self) -> TracedFunction | Correction:
+        return self._attempts.trace(self._call, Monitor(), copied_arguments=None)
+
+    def apply(self, correction: Correction) -> None:
+        self._attempts.apply(correction)
+
+
+def inline(call: Call, limits: Limits, outer: Precautions | None = None) -> object:
+    """Make the call a part of the current trace. `outer` are those of an attempt around it."""
+    precautions = Precautions() if outer is None else Precautions(handed=outer.handed, is_nested=True)
+    traced = driver.drive(_InlineStrategy(call, Attempts(limits, Budget(limits.max_paths), precautions))).result
+    if len(traced.endings) > 1:
+        raise ControlFlowError(f"{traced.difference} {failures.ONE_SHAPE}.")
+    if not traced.endings:
+        raise failures.inevitable(traced.failures)
+    if traced.code is not None:
+        failures.raise_at_run_time(traced.code, traced.failures)
+    return traced.endings[0]()
 
 
 @contextlib.contextmanager
@@ -112,7 +179,10 @@ def _running(current: Session) -> Iterator[None]:
 
 
 def _rewritten_if_active(method: Callable) -> Callable:
-    return runtime.rewritten(method) if session.is_active() else method
+    if session.is_active():
+        return runtime.rewritten(method)
+    may_nest = session.local.session is not None and handed.is_marked(getattr(method, "func", method))
+    return handed.in_place_of(method, may_nest) if may_nest else method
 
 
 class _NumberSearch:
@@ -148,8 +218,9 @@ def _require_no_question_open(current: Session) -> None:
     questions, monitor = current.questions, current.monitor
     if questions is None or not questions.unanswered:
         return
-    if monitor.has_host:
-        raise NeedsValue(f"{questions.unanswered[0]}: {failures.NEEDS_VALUE}")
+    for site, is_by_library in questions.unanswered:
+        if monitor.has_host or not is_by_library:
+            raise NeedsValue(f"{site}: {failures.NEEDS_VALUE}")
     monitor.has_let_through = True
 
 
@@ -181,7 +252,7 @@ def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Constru
     if loops and isinstance(error, Exception) and failures.is_tracing_mistake(error):
         error.add_note(
             f"A traced value decides how long the loop at {loops[-1]} runs, so the Python numbers that change in "
-            "it are traced too. Pass them only to JAX functions, such as jnp.sqrt in place of math.sqrt."
+            "it are traced too. Compute with them only through arithmetic, math and JAX functions."
         )
 
 

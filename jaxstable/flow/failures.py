@@ -4,6 +4,7 @@ A program reports one by a positive code, with zero for none.
 """
 
 import bisect
+import contextlib
 import dis
 import functools
 import sys
@@ -18,14 +19,19 @@ from jaxstable import origins
 from jaxstable.capture import forms, rules
 from jaxstable.compat import error_kinds, originals
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import markers, session
+from jaxstable.flow import markers, session, text
 from jaxstable.programs import jaxprs
 
 TRACED = "<traced value>"  # in a message, where the real value is not known yet
 NEEDS_VALUE = (
-    "Python needs the value of a traced array here, as float(), .item(), math, NumPy, text and assignment to a list "
-    "item do. Use jax.numpy on it, arrays in place of lists, and jax.debug.print."
+    "Python needs the value of a traced array here, as NumPy, a key, text and assignment to a list item do. Use "
+    "jax.numpy on it, and arrays in place of lists."
 )
+NEEDS_NUMBER = (
+    "Python needs the value of a number that depends on a traced condition. Compute with it only through arithmetic, "
+    "math and JAX functions."
+)
+ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
 NEEDS_SHAPE = (
     "the value of a traced array decides a shape here. Keep the shape fixed, with jnp.where in place of a mask and "
     "lax.dynamic_slice in place of a slice."
@@ -35,15 +41,19 @@ NEEDS_SHAPE = (
 class Failure:
     """An exception without its frames, which would keep the trace and its arrays alive."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, needs_python: bool = False) -> None:
+        """With `needs_python`, a direct call is left to Python, which may go on where the program cannot."""
+        self.needs_python = needs_python
         self.sites = origins.sites_of(error)
-        self._type, self._args, self._attributes = type(error), error.args, dict(vars(error))
+        self._type, self._args = type(error), tuple(map(text.without_values, error.args))
+        self._attributes = {name: text.without_values(value) for name, value in vars(error).items()}
         cause = error.__cause__
         self._cause = None if cause is None or error_kinds.is_stack_trace_note(cause) else Failure(cause)
         place = f" (raised at {self.sites[-1]})" if self.sites else ""
-        self.text = f"{type(error).__name__}: {error}{place}"
+        self.text = f"{type(error).__name__}: {_message(error)}{place}"
         self.is_pythons = not isinstance(error, ControlFlowError)  # eager Python would raise it too
-        self.shows_tracers = error_kinds.shows_a_tracer(f"{error.args!r}{self._attributes!r}") or TRACED in self.text
+        held = _message((self._args, self._attributes))
+        self.shows_tracers = error_kinds.shows_a_tracer(held) or TRACED in held + self.text
 
     def exception(self) -> BaseException:
         error = forms.new_exception(self._type, self._args, self._attributes)
@@ -53,6 +63,13 @@ class Failure:
         for site in reversed(self.sites):
             traceback = traceback_at(site, traceback)
         return error.with_traceback(traceback)
+
+
+def _message(value: object) -> str:
+    current = session.local.session
+    with contextlib.nullcontext() if current is None else current.forgiving():
+        return str(value)
+    return TRACED
 
 
 def traceback_at(site: origins.Site, inner: types.TracebackType | None = None) -> types.TracebackType:
@@ -69,8 +86,8 @@ def _own_frame() -> types.FrameType:
 # Codes
 
 
-def code_of(error: BaseException) -> int:
-    failures, failure = session.current().failures, Failure(error)
+def code_of(error: BaseException, needs_python: bool = False) -> int:
+    failures, failure = session.current().failures, Failure(error, needs_python)
     for code, known in enumerate(failures, 1):
         if known.text == failure.text and known.sites == failure.sites:
             return code
@@ -82,12 +99,12 @@ def as_array(code: int) -> jax.Array:
     return jaxprs.as_operand(np.int32(code))
 
 
-def code_if(failed: jax.Array, error: BaseException) -> jax.Array:
-    return jnp.where(failed, as_array(code_of(error)), as_array(0))
+def code_if(failed: jax.Array, error: BaseException, needs_python: bool = False) -> jax.Array:
+    return jax.lax.select_n(failed, as_array(0), as_array(code_of(error, needs_python)))
 
 
-def abort_if(failed: jax.Array, error: BaseException) -> None:
-    markers.abort_p.bind(code_if(failed, error))
+def abort_if(failed: jax.Array, error: BaseException, needs_python: bool = False) -> None:
+    markers.abort_p.bind(code_if(failed, error, needs_python))
 
 
 def first_code(earlier: jax.Array | None, later: jax.Array | None) -> jax.Array | None:

@@ -26,8 +26,9 @@ from jaxstable.flow.world import Touch
 _FLOW = os.path.dirname(__file__)
 # With a frame from one of these on the stack, the user's line stands in a branch or a loop.
 _RUN_BLOCKS = tuple(os.path.join(_FLOW, "runtime", name) for name in ("branches.py", "loops.py"))
+_REGISTRY = "__warningregistry__"
 _REMEDIES = {
-    Touch.OUTPUT: "Use jax.debug.print, or return the value.",
+    Touch.OUTPUT: 'With mode="device", the program does that itself.',
     Touch.INPUT: "Pass the value in as an argument, or draw it with jax.random and a key.",
     Touch.OTHER: "Move it out of the function.",
     Touch.WAIT: "Move it out of the function.",
@@ -40,11 +41,9 @@ class Monitor:
     def __init__(self, snapshot: Snapshot | None = None, has_host: bool = False, is_piece: bool = False) -> None:
         self.has_host = has_host
         self.is_piece = is_piece
-        self.may_read_later = False  # see `readings`
-        self.has_readings = False
+        self.may_read_floats = True  # under eager `grad` only the host knows whether `float(x)` raises
         self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
         self.has_let_through = False  # something that a direct call would have done on the host
-        self._stopped: str | None = None  # why
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
         self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
         modules = () if snapshot is None else snapshot.library_modules
@@ -52,20 +51,16 @@ class Monitor:
 
     # Rewritten code
 
-    def replacement(self, function: Callable) -> Callable | None:
+    def replacement(self, function: Callable, stage_output: Callable | None = None) -> Callable | None:
         """What to call in place of a function that touches the world. None for any other."""
         touch = world.touch_of(function)
         if self.has_host and world.cleans_up_later(function):
             self._stop(f"the generator `{function.__name__}` has a `try` or `with`, which only Python ends in time.")
         if touch is Touch.OUTPUT and not self.is_piece:
-            return functools.partial(self._output, function)
+            return functools.partial(self._output, stage_output, function)
         if touch is not None:
             self._judge(touch, world.name_of(function))
         return None if touch is None else function
-
-    def note_shown(self) -> None:
-        """A message shows a value that differs from call to call."""
-        self._judge(Touch.OUTPUT, "this line")
 
     def note_write_in_place(self, which: str) -> None:
         """Into a NumPy array, in a way that the program would not follow."""
@@ -77,11 +72,13 @@ class Monitor:
             self._stop(reason)
         self.has_let_through = True
 
-    def _output(self, function: Callable, /, *args: object, **kwargs: object) -> object:
+    def _output(self, stage: Callable | None, function: Callable, /, *args: object, **kwargs: object) -> object:
         current, caller = session.current(), sys._getframe(1)
         is_constant = all(values.is_constant(each) or values.is_inert(each) for each in (*args, *kwargs.values()))
         if not is_constant or _is_conditional(current, caller):
             self._judge(Touch.OUTPUT, world.name_of(function))
+            if stage is not None:
+                return stage(_caller_like(caller), function, args, kwargs)
         call = functools.partial(_caller_like(caller), function, args, kwargs)
         if not self.has_host:
             return call()
@@ -98,8 +95,7 @@ class Monitor:
         self.has_let_through = True
 
     def _stop(self, reason: str) -> NoReturn:
-        self._stopped = f"{origins.user_site()}: {reason}"
-        raise TouchesWorld(self._stopped)
+        raise TouchesWorld(f"{origins.user_site()}: {reason}")
 
     # Other code
 
@@ -114,8 +110,6 @@ class Monitor:
             if state is not None and generators.state_of(np.random) != state:
                 generators.restore(np.random.rand.__self__, state)  # type: ignore[attr-defined]
                 self._stop(reason_for(Touch.INPUT, "numpy.random"))
-        if self._stopped is not None:  # and a bare `except` has swallowed that
-            raise TouchesWorld(self._stopped)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         caller = frame if event == "c_call" else frame.f_back if event == "call" else None
@@ -190,7 +184,9 @@ def _caller_like(frame: FrameType) -> Callable:
     code = frame.f_code
     first_line = max(frame.f_lineno - 1, 1)  # the call stands one line below the `def`
     own = _call.__code__.replace(co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=first_line)
-    return types.FunctionType(own, frame.f_globals)
+    # Only what `warnings` reads, as a program may keep this function.
+    namespace = {"__name__": frame.f_globals.get("__name__"), _REGISTRY: frame.f_globals.setdefault(_REGISTRY, {})}
+    return types.FunctionType(own, namespace)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ from jaxstable.compat import traces
 from jaxstable.compat.classes import ClosedJaxpr, Trace
 from jaxstable.flow.session import Construct
 
-# The first five are Python's. "done" means that the test of a loop failed, and "step" ends one rolled iteration.
-ExitKind: TypeAlias = Literal["next", "break", "continue", "return", "raise", "done", "step"]
+# The first five are Python's. "done" means that the test of a loop failed, "step" ends one rolled iteration, and "test"
+# gives a part of a condition.
+ExitKind: TypeAlias = Literal["next", "break", "continue", "return", "raise", "done", "step", "test"]
 
 
 class Exit(NamedTuple):
@@ -52,6 +53,14 @@ class StandIn(NamedTuple):
     construct: Construct
     replaces: list[object]
     watched: list[tuple[object, Contents]]
+
+
+class Chosen(NamedTuple):
+    """A merged array or tuple. Only `is` can tell it from what it was on each path."""
+
+    construct: Construct
+    value: object
+    originals: list[object]
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,8 +14,6 @@ from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.programs.program import Program
 from jaxstable.tracing.transform import Policy
 
-ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
-
 
 def is_staged() -> bool:
     """Whether the call is under `jit`, `vmap`, `scan` or the like, so that it can take no host steps."""
@@ -25,7 +23,8 @@ def is_staged() -> bool:
 class FlowPolicy(Policy):
     """Its selector is the position of the result, or the negated code of a failure. It keeps no tracer."""
 
-    def __init__(self, traced: TracedFunction, is_host_mode: bool, may_run_eagerly: bool) -> None:
+    def __init__(self, traced: TracedFunction, is_host_mode: bool, may_run_eagerly: bool, has_host: bool) -> None:
+        self._has_host = has_host
         self._failures = traced.failures
         self._raises_after_writes = traced.raises_after_writes
         self._difference = traced.difference
@@ -52,10 +51,14 @@ class FlowPolicy(Policy):
         # Reverse mode cannot go through a while_loop, and would say so only after this call has returned.
         return self._needs_python_loop and not is_staged() and any(map(values.is_tracer, operands))
 
-    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
+    def select(
+        self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool, has_left_mark: bool
+    ) -> int | None:
         if values.is_tracer(selector):
             if self._result_count > 1:
-                raise ControlFlowError(f"{self._difference} {ONE_SHAPE}, or call it outside jit, vmap and scan.")
+                raise ControlFlowError(
+                    f"{self._difference} {failures.ONE_SHAPE}, or call it outside jit, vmap and scan."
+                )
             if not self._result_count:
                 raise failures.inevitable(self._failures)
             failures.raise_at_run_time(-selector, self._failures)
@@ -64,7 +67,9 @@ class FlowPolicy(Policy):
         if position >= 0:
             return position
         failure = self._failures[-position - 1]
+        if failure.needs_python and self._has_host and not has_left_mark and not is_staged():
+            return None
         is_incomplete = failure.shows_tracers or has_writes or (self._raises_after_writes and not is_staged())
-        if failure.is_pythons and is_incomplete and rerun is not None:
+        if failure.is_pythons and not failure.needs_python and is_incomplete and rerun is not None:
             rerun()  # makes the writes up to the exception, and raises it with the real values in it
         raise failure.exception()

@@ -1,6 +1,7 @@
 """The corrections that control flow can ask of the driver, and what they add up to."""
 
 import dataclasses
+from types import CodeType
 
 from jaxstable.flow.session import Construct
 from jaxstable.tracing.driver import Correction
@@ -11,6 +12,18 @@ class KeepNumbers(Correction):
     """At just these constructs, never turn a Python number into a tracer."""
 
     constructs: frozenset[Construct]
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepTypes(Correction):
+    """At these constructs, never merge numbers or arrays of different types."""
+
+    constructs: frozenset[Construct]
+
+
+@dataclasses.dataclass(frozen=True)
+class MergeObjects(Correction):
+    """There is no host, and replay has failed. So merge even objects that equal only themselves, and watch them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,24 +55,62 @@ class RollLoop(Correction):
     is_on: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class RollEarly(Correction):
+    """This `while` has turned out to be long, so roll it after its first iteration."""
+
+    construct: Construct
+
+
+@dataclasses.dataclass(frozen=True)
+class UnrollLoops(Correction):
+    """Never roll these loops just because they are long."""
+
+    constructs: frozenset[Construct]
+
+
+@dataclasses.dataclass(frozen=True)
+class RewriteHanded(Correction):
+    """Rewrite the function with this code where the call on this line hands it to a library."""
+
+    line: str
+    code: CodeType
+
+
 @dataclasses.dataclass
 class Precautions:
     """What failed attempts have shown. Only `apply` changes it, between attempts."""
 
     keeps_numbers: frozenset[Construct] = frozenset()
+    keeps_types: frozenset[Construct] = frozenset()
+    merges_objects: bool = False
     keeps_objects: set[Construct] = dataclasses.field(default_factory=set)
     replayed: dict[Construct, str] = dataclasses.field(default_factory=dict)  # with the reason
     isolated_calls: set[str] = dataclasses.field(default_factory=set)
     rolled: dict[Construct, bool] = dataclasses.field(default_factory=dict)
+    long: frozenset[Construct] = frozenset()
+    unrolled: frozenset[Construct] = frozenset()
+    handed: dict[str, set[CodeType]] = dataclasses.field(default_factory=dict)  # by line
+    is_nested: bool = False  # and so shares `handed` with the attempts around it
 
     @property
     def is_first_attempt(self) -> bool:
-        return self == Precautions()
+        return self == Precautions(handed=self.handed if self.is_nested else {}, is_nested=self.is_nested)
 
     def apply(self, correction: Correction) -> None:
         match correction:
             case KeepNumbers():
                 self.keeps_numbers = correction.constructs
+            case KeepTypes():
+                self.keeps_types |= correction.constructs
+            case MergeObjects():
+                self.merges_objects = True
+            case RollEarly():
+                self.long |= {correction.construct}
+            case UnrollLoops():
+                self.unrolled |= correction.constructs
+            case RewriteHanded():
+                self.handed.setdefault(correction.line, set()).add(correction.code)
             case KeepObjects():
                 self.keeps_objects.add(correction.construct)
             case ReplayArms():

@@ -6,7 +6,6 @@ might compile whole, such as those without `verbose=True`.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -78,14 +77,14 @@ class FlowRunner(Runner):
         self._host = (mesh.MeshHost if self.transform.is_mapped else running.Host)(self.function, self.transform)
         return self._host
 
-    def rerun_on_mesh(self, call: Call) -> None:
-        """Only pieces can stand for eager Python there. They are kept out of the function's counts and reasons."""
+    def call_aside(self, call: Call) -> Any:
+        """Take host steps for one call of a function that compiles whole. They stay out of its counts and reasons."""
         with loading.modules():
-            from jaxstable.flow.host import mesh
+            from jaxstable.flow.host import mesh, running
 
-        self._rerun_host = self._rerun_host or mesh.MeshHost(FunctionCache(None, None), self.transform)
-        with contextlib.suppress(ControlFlowError):  # as for a message that shows a per-device value
-            self._rerun_host.run(*call)
+        cls = mesh.MeshHost if self.transform.is_mapped else running.Host
+        self._rerun_host = self._rerun_host or cls(FunctionCache(None, None), self.transform)
+        return self._rerun_host.run(*call)
 
     def _first_time(self, call: Call) -> Any:
         """A trial that fails leaves no mark, so the call then starts from the beginning."""

@@ -1,21 +1,22 @@
 """The state of one attempt to trace a function with Python control flow."""
 
+import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-import jax
-
-from jaxstable.capture import values
 from jaxstable.compat import traces
 
 if TYPE_CHECKING:
+    from jaxstable.capture.calls import Call
     from jaxstable.capture.journal import Journal
     from jaxstable.flow.budget import Budget
     from jaxstable.flow.failures import Failure
     from jaxstable.flow.monitor import Monitor
-    from jaxstable.flow.paths import Path, StandIn
+    from jaxstable.flow.paths import Chosen, Path, StandIn
     from jaxstable.flow.precautions import Precautions
+    from jaxstable.flow.regions.rolling import Guess
     from jaxstable.tracing.driver import Correction
     from jaxstable.tracing.swallowed import Questions
 
@@ -45,6 +46,11 @@ class Limits(NamedTuple):
 class Signal(BaseException):
     """Unwinds to the top of the trace, past the user's `except Exception`."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if local.session is not None and local.session.stopped is None and type(self) is not DeadEnd:
+            local.session.stopped = self
+
 
 class Refusal(Signal):
     """Becomes a ControlFlowError, unless the call can take host steps."""
@@ -70,6 +76,7 @@ class Abandon(Signal):
     """Ends this attempt, and hands the driver a correction for the next."""
 
     def __init__(self, correction: "Correction") -> None:
+        super().__init__()
         self.correction = correction
 
 
@@ -99,13 +106,20 @@ class Session:
         self.has_branched = False  # on a traced condition
         self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
-        self.has_narrowed = False  # a tracer has stood for a NumPy value, or a merged object for the originals
-        self.has_mixed_numbers = False  # a tracer stands for a Python number on one path, and an array on another
-        self.unseen_lists: set[int] = set()  # the ids of those to which a piece only appends; see `readings`
+        self.has_narrowed = False  # an array has stood for a number, or a merged object for the originals
+        self.has_kept_identity = False  # paths were replayed because a copy would not equal their objects
+        self.reads_floats = False  # as with `float(x)`, which cannot be differentiated
+        self.inexact_checks = 0  # how many so far are for a value that Python would go on with
+        self.stopped: Signal | None = None  # the first that was raised, in case some code swallows it
+        self.guesses: dict[Construct, Guess] = {}  # about the loops that have been rolled
+        self.iterations = 0  # of loops that have been unrolled
+        self.rolling_depth = 0  # of the loops that are being rolled
+        self.long_loops: dict[Construct, bool] = {}  # those that were rolled by choice, and whether each is still open
         self.open_branches: list[tuple[Construct, object]] = []  # outermost first, each with its scope
-        self.python_numbers: dict[int, jax.Array] = {}  # tracers that stand for one
-        self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made them, and whether each is a loop
+        self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made some, and whether each is a loop
         self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object
+        self.chosen: dict[int, Chosen] = {}  # by the id of the merged value
+        self.run_nested: Callable[[Call], object]  # makes a call under a transformation that has begun since
 
     @property
     def current_path(self) -> "Path":
@@ -117,16 +131,20 @@ class Session:
         *inner, last = traces.trace_stack()
         return self.path is not None and last is self.path.trace and all(map(traces.is_differentiating, inner))
 
-    def may_be_python_number(self, value: object) -> bool:
-        """Arithmetic on such tracers makes others, which are known only by their weak type."""
-        if not values.is_tracer(value) or not self.python_numbers:
-            return False
-        aval = jax.typeof(value)
-        return id(value) in self.python_numbers or (getattr(aval, "weak_type", False) and not aval.shape)
+    @contextlib.contextmanager
+    def forgiving(self) -> Iterator[None]:
+        """For code whose result is not needed, such as a message. A refusal ends the block, and not the attempt."""
+        stopped = self.stopped
+        try:
+            yield
+        except (TouchesWorld, DevicesDisagree):
+            raise
+        except Refusal:
+            self.stopped = stopped
 
     def release_tracers(self) -> None:
-        self.python_numbers, self.stand_ins = {}, {}
-        self.root_frame = self.journal = None
+        self.stand_ins, self.chosen = {}, {}
+        self.root_frame = self.journal = self.stopped = None
 
 
 class _Local(threading.local):

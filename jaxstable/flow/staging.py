@@ -1,7 +1,7 @@
 """Stages a function with control flow, for the cache or as part of its caller's trace."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -10,19 +10,20 @@ import jax.numpy as jnp
 
 from jaxstable import origins
 from jaxstable.capture.calls import Call
-from jaxstable.capture.snapshot import Kind, Snapshot
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.compat import config, traces
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import attempts, failures, policy, runtime, session
 from jaxstable.flow.attempts import Attempts
 from jaxstable.flow.budget import Budget
 from jaxstable.flow.monitor import Monitor
-from jaxstable.flow.policy import ONE_SHAPE, FlowPolicy
+from jaxstable.flow.numbers import inputs
+from jaxstable.flow.policy import FlowPolicy
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.transform import Flow
-from jaxstable.tracing import driver
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.driver import Correction
+from jaxstable.tracing.numbers import Ledger
 from jaxstable.tracing.transform import Policy, Staged, Stager, Trial
 
 
@@ -39,6 +40,8 @@ class FlowTrial(Trial):
         self.errors: list[Exception] = []  # that the function has raised, in any attempt
         self.wanted_data = False  # in some attempt, Python wanted the value of an array
         self.monitor = Monitor()  # of the latest attempt that succeeded
+        self._may_read_floats = not has_host or traces.is_top_level()
+        self._reads_floats = self._tells_objects_apart = False  # in that attempt
 
     def stager(self, snapshot: Snapshot) -> Stager:
         self.snapshot = snapshot
@@ -46,13 +49,17 @@ class FlowTrial(Trial):
         return FlowStager(self, snapshot)
 
     def new_monitor(self, snapshot: Snapshot) -> Monitor:
-        return Monitor(snapshot, self.has_host, self.transform.is_piece)
+        monitor = Monitor(snapshot, self.has_host, self.transform.is_piece)
+        monitor.may_read_floats = self._may_read_floats
+        return monitor
 
     def staged(self, traced: TracedFunction) -> Staged:
         """Gives the cache the results of all paths, and a policy if one program with one result is not enough."""
         mode = self.transform.flow_options.mode
+        self._reads_floats = traced.reads_floats
+        self._tells_objects_apart = traced.has_kept_identity and len(traced.endings) > 1
         if len(traced.endings) > 1 and mode == "device":
-            raise ControlFlowError(f'{traced.difference} {ONE_SHAPE}, or use mode="auto".')
+            raise ControlFlowError(f'{traced.difference} {failures.ONE_SHAPE}, or use mode="auto".')
         selector = traced.index
         if traced.code is not None:
             selector = jnp.where(traced.code != 0, -traced.code, 0 if selector is None else selector)
@@ -61,15 +68,28 @@ class FlowTrial(Trial):
         return Staged(traced.endings or [lambda: None], selector, self.policy(traced), traced.has_branched)
 
     def policy(self, traced: TracedFunction) -> Policy:
-        is_host_mode = self.transform.flow_options.mode == "host"
-        return FlowPolicy(traced, is_host_mode, may_run_eagerly=not self.transform.is_mapped)
+        mode = self.transform.flow_options.mode
+        return FlowPolicy(traced, mode == "host", not self.transform.is_mapped, has_host=mode != "device")
 
     def accept(self, traced: TracedCall) -> None:
         _require_one_name_each(traced)
-        if self.monitor.has_let_through and self.transform.flow_options.mode != "device":
-            self.condition = policy.is_staged
+        self.condition = self._condition()
         for write_out in self.monitor.held:
             write_out()
+
+    def _condition(self) -> Callable[[], bool] | None:
+        """Where else the program may serve. Other calls take host steps, or need another program."""
+        if self.transform.flow_options.mode == "device" and not self.transform.is_piece:
+            return None
+        if self.monitor.has_let_through:
+            return policy.is_staged
+        if self._tells_objects_apart:
+            return traces.is_top_level if self._may_read_floats and self._reads_floats else traces.has_concrete_values
+        return _is_not_under_eager_grad if self._reads_floats and self._may_read_floats else None
+
+
+def _is_not_under_eager_grad() -> bool:
+    return traces.is_top_level() or policy.is_staged()
 
 
 def _require_one_name_each(traced: TracedCall) -> None:
@@ -109,14 +129,17 @@ class FlowStager(Stager):
     def apply(self, correction: Correction) -> None:
         self._attempts.apply(correction)
 
-    def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
+    def stand_in(self, node: Node, tracer: jax.Array, ledger: Ledger) -> jax.Array:
+        return tracer if self._transform.is_mapped else inputs.stand_in(node, tracer, ledger)
+
+    def stage(self, call: Call) -> Staged | Correction:
         trial = self._trial
         trial.is_hopeless = True
         try:
             if trial.has_host:
                 _require_repeatable(call, self._snapshot)
             monitor = trial.new_monitor(self._snapshot)
-            traced = self._trace(call, monitor, python_scalars)
+            traced = self._trace(call, monitor)
             if isinstance(traced, Correction):
                 return traced
             trial.monitor = monitor
@@ -127,27 +150,13 @@ class FlowStager(Stager):
             trial.wanted_data |= attempts.depends_on_data(error)
             raise
 
-    def _trace(self, call: Call, monitor: Monitor, python_scalars: Sequence[jax.Array]) -> TracedFunction | Correction:
+    def _trace(self, call: Call, monitor: Monitor) -> TracedFunction | Correction:
         static, keys = self._transform.static.keys_in(call), (*range(len(call.args)), *call.kwargs)
         copied = [] if self._transform.shares_containers else [key for key in keys if key not in static]
         try:
-            return self._attempts.trace(call, monitor, python_scalars, copied)
+            return self._attempts.trace(call, monitor, copied)
         finally:
             self._trial.is_hopeless = self._attempts.is_hopeless
-
-
-class _InlineStrategy:
-    """Attempts that stage into the current trace, on the caller's own objects."""
-
-    def __init__(self, call: Call, limits: session.Limits) -> None:
-        self._call = call
-        self._attempts = Attempts(limits, Budget(limits.max_paths))
-
-    def attempt(self) -> TracedFunction | Correction:
-        return self._attempts.trace(self._call, Monitor(), python_scalars=(), copied_arguments=None)
-
-    def apply(self, correction: Correction) -> None:
-        self._attempts.apply(correction)
 
 
 def inline(transform: Flow, call: Call) -> Any:
@@ -156,14 +165,7 @@ def inline(transform: Flow, call: Call) -> Any:
         return _call_in_session(call, limits)
     if config.jit_is_disabled() or (traces.has_concrete_values() and not transform.is_mapped):
         return call.run()
-    traced = driver.drive(_InlineStrategy(call, limits)).result
-    if len(traced.endings) > 1:
-        raise ControlFlowError(f"{traced.difference} {ONE_SHAPE}.")
-    if not traced.endings:
-        raise failures.inevitable(traced.failures)
-    if traced.code is not None:
-        failures.raise_at_run_time(traced.code, traced.failures)
-    return traced.endings[0]()
+    return attempts.inline(call, limits)
 
 
 def _call_in_session(call: Call, limits: session.Limits) -> object:

@@ -3,11 +3,13 @@
 The stages are imported at their first use, as a program that only uses `stable_jit` never needs them.
 """
 
+import contextlib
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from jaxstable import origins
 from jaxstable.cache.runner import runner_of
 from jaxstable.capture.calls import Call, Keywords
+from jaxstable.errors import ControlFlowError
 from jaxstable.flow.session import Limits
 from jaxstable.tracing.transform import Transform, Trial
 
@@ -67,12 +69,14 @@ class Flow(Transform):
         return None if self.flow_options.mode == "device" else routing.FlowRunner
 
     def rerun(self, call: Call) -> None:
-        from jaxstable.flow import routing
-
         if not self.is_mapped:
             super().rerun(call)
-        elif isinstance(runner := runner_of(call.fun, self), routing.FlowRunner):
-            runner.rerun_on_mesh(call)
+        elif self.flow_options.mode != "device":
+            with contextlib.suppress(ControlFlowError):  # as for a message that shows a per-device value
+                self.call_on_host(call)
+
+    def call_on_host(self, call: Call) -> Any:
+        return runner_of(call.fun, self).call_aside(call)  # type: ignore[attr-defined]
 
     def inline(self, call: Call) -> Any:
         """Run as part of the caller's own Python."""

@@ -27,6 +27,7 @@ class Requirements:
     formulas: Sequence[Node] = ()  # computed on the host. One that is no input must give the same value
     updated: Collection[Node] = ()  # objects that each call writes to
     checked_by_program: Collection[Node] = ()  # those of them whose type the program can check
+    sees_wide_numpy: bool = False  # 64-bit NumPy data among the arguments is traced unlike any other array
     like_arrays: Collection[Node] = ()  # Python scalars that an array of the same type may replace
     equivalents: Mapping[Node, object] = dataclasses.field(default_factory=dict)  # a constant that would do as well
     # What the callbacks and derivative rules of the program go on reading:
@@ -121,13 +122,15 @@ class _NodeChecks:
         source, value = node.source, node.value
         is_argument = node.kind is Kind.INPUT
         aval = jax.typeof(0 if type(value) is int else value)  # one that is only computed with may be of any size
-        if node.kind in (Kind.SCALAR, Kind.CONSTANT):
+        refuses_wide = self._required.sees_wide_numpy
+        is_wide = refuses_wide and values.is_wide_numpy(value)
+        if node.kind in (Kind.SCALAR, Kind.CONSTANT) or (is_wide and type(value) is not np.ndarray):
             return plan.ScalarOfType(source, aval, type(value), node in self._required.like_arrays)
         if type(value) is np.ndarray:
-            return plan.NumpyOfType(source, aval, value.dtype, is_argument)
+            return plan.NumpyOfType(source, aval, value.dtype, is_argument and not is_wide, refuses_wide)
         key_type = traces.key_data_type(value) if type(value) is KeyArray else None
         is_checked = node in self._required.checked_by_program
-        return plan.ArrayOfType(source, aval, type(value), key_type, is_argument, is_checked)
+        return plan.ArrayOfType(source, aval, type(value), key_type, is_argument, is_checked, refuses_wide)
 
     def _function(self, node: Node) -> Iterator[Check]:
         is_lasting = self._is_method_of_lasting_class(node)

@@ -187,8 +187,10 @@ def _write_array_check(out: BodyWriter, check: plan.ArrayCheck) -> None:
     """Most have a quick test that the usual value passes, and call a full comparison only if that fails."""
     value = out.variable(check.source)
     match check:
-        case plan.ArrayOfType(_, aval, cls, key_type, is_argument, checked_by_program):
-            full = f"{'argument_differs' if is_argument else 'array_differs'}({value}, {out.constant(aval)})"
+        case plan.ArrayOfType(_, aval, cls, key_type, is_argument, checked_by_program, refuses_wide):
+            full = f"array_differs({value}, {out.constant(aval)})"
+            if is_argument:
+                full = f"argument_differs({value}, {out.constant(aval)}, {refuses_wide})"
             if key_type is None:
                 quick = f"type({value}) is not ArrayImpl or {value}.{traces.AVAL_ATTRIBUTE} is not {out.constant(aval)}"
             else:
@@ -199,13 +201,13 @@ def _write_array_check(out: BodyWriter, check: plan.ArrayCheck) -> None:
             if checked_by_program and cls is ArrayImpl:
                 when_direct = f"type({value}) is not ArrayImpl and {full}"
             out.lines.append(Test(failed, value, when_direct))
-        case plan.NumpyOfType(_, aval, dtype, is_argument):
+        case plan.NumpyOfType(_, aval, dtype, is_argument, refuses_wide):
             failed = (
                 f"type({value}) is not {out.constant(np.ndarray)} or {value}.shape != {out.constant(aval.shape)}"
                 f" or {value}.dtype != {out.constant(dtype)}"
             )
             if is_argument:
-                failed = f"({failed}) and argument_differs({value}, {out.constant(aval)})"
+                failed = f"({failed}) and argument_differs({value}, {out.constant(aval)}, {refuses_wide})"
             out.fail_if(failed, value)
         case plan.ScalarOfType(_, aval, cls, accepts_arrays):
             failed = f"type({value}) is not {out.constant(cls)}"

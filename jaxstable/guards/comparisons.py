@@ -14,11 +14,11 @@ from jaxstable.compat.classes import ArrayImpl, Aval
 _SMALL_ARRAY_BYTES = 256
 
 
-def argument_differs(value: object, aval: Aval) -> bool:
+def argument_differs(value: object, aval: Aval, refuses_wide: bool = False) -> bool:
     if type(value) is ArrayImpl and traces.interned_aval(value).shape != aval.shape:
         return True  # the usual way to fail, and quick to see
     is_input = values.is_array(value) or values.is_numeric_numpy(value) or type(value) is jax.ShapeDtypeStruct
-    return not is_input or jax.typeof(value) != aval
+    return not is_input or jax.typeof(value) != aval or (refuses_wide and values.is_wide_numpy(value))
 
 
 def array_differs(value: object, aval: Aval) -> bool:

@@ -263,6 +263,7 @@ class ArrayOfType:
     key_type: tuple | None  # of a typed random key
     is_argument: bool  # a NumPy array or a `ShapeDtypeStruct` will do as well
     checked_by_program: bool  # JAX's dispatch compares it too
+    refuses_wide: bool = False  # but 64-bit NumPy data will not
 
 
 @dataclasses.dataclass(frozen=True)
@@ -273,6 +274,7 @@ class NumpyOfType:
     aval: Aval
     dtype: np.dtype
     is_argument: bool
+    refuses_wide: bool = False  # other than 64-bit NumPy data
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import values
-from jaxstable.compat import equations
+from jaxstable.compat import equations, wide
 from jaxstable.compat.classes import JAXPR_CLASSES, AnyJaxpr, Atom, Aval, Equation, KeyArray, Literal, Var
 from jaxstable.compat.equations import ParameterRole
 
@@ -66,8 +66,8 @@ class _ByIdentity:
         return type(other) is _ByIdentity and other.value is self.value
 
 
-def literal_array(literal: Literal) -> np.ndarray:
-    return np.array(literal.val, equations.aval_of(literal).dtype)
+def literal_array(literal: Literal) -> Any:
+    return wide.constant(literal.val, equations.aval_of(literal).dtype)
 
 
 def digest(array: jax.Array | np.ndarray) -> Hashable:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxstable.compat import equations, jits, primitives, trace_caches, traces
+from jaxstable.compat import equations, jits, primitives, trace_caches, traces, wide
 from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation
 from jaxstable.programs import fresh
 
@@ -119,6 +119,13 @@ def with_dtype(value: ArrayLike, dtype: jax.typing.DTypeLike, weak_type: bool) -
     if (have.dtype, have.weak_type) == (dtype, weak_type):
         return as_operand(value)
     return traces.set_weak_type(value, dtype, weak_type)
+
+
+def zeros(aval: Aval) -> jax.Array:
+    if wide.is_wide(aval.dtype):
+        return conform(lax.broadcast(wide.constant(0, aval.dtype), aval.shape), aval)
+    is_split = any(axis is not None for axis in aval.sharding.spec)
+    return conform(lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding if is_split else None), aval)
 
 
 def conform(value: ArrayLike, aval: Aval) -> jax.Array:

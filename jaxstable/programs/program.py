@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
-from jaxstable.compat import config, equations, jits, originals
+from jaxstable.compat import config, equations, jits, originals, wide
 from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation, JitFunction
 from jaxstable.programs import callbacks, fingerprint, jaxprs
 from jaxstable.programs.fingerprint import CapturedInput, Fingerprint
@@ -167,7 +167,7 @@ class _Substitution(Interpreter):
     def constant(self, holder: object, value: jax.Array, aval: Aval) -> jax.Array:
         position = self._positions.get(id(holder))
         if position is None:
-            return jaxprs.conform(np.array(value), aval) if self._must_copy(value) else value
+            return jaxprs.conform(wide.constant(value, aval.dtype), aval) if self._must_copy(value) else value
         carried = self.carried[position]
         return jaxprs.conform(carried, aval) if isinstance(aval, Aval) else carried  # a Ref needs nothing
 

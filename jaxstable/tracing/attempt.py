@@ -129,8 +129,9 @@ class Attempt:
 
     def _body(self, *inputs: jax.Array) -> tuple[list[jax.Array], Sequence[Shardings]]:
         request, (_, captured, numbers) = self._request, self._replaced
-        tracers = dict(zip(self._inputs, inputs))
-        leaves = [*inputs, *map(self.ledger.stand_in, numbers)]
+        given = dict(zip(self._inputs, inputs))
+        tracers = {node: self._stager.stand_in(node, tracer, self.ledger) for node, tracer in given.items()}
+        leaves = [*tracers.values(), *map(self.ledger.stand_in, numbers)]
         call, copies, lent = copy_call(request.snapshot, [*self._inputs, *numbers], leaves, request.pinned)
         self._stand_in_ids = {*map(id, copies.values()), *(id(tracers[node]) for node in captured)}
         describer = results.Describer(request, copies, tracers)
@@ -138,7 +139,7 @@ class Attempt:
             watched, endings = Journal(request.snapshot, copies), []
             self.ledger.before_first_condition = lambda: self.effects.note_condition(watched.changes())
             try:
-                staged = self._stage(call, tracers)
+                staged = self._stage(call, given)
                 describer.add_selector(staged)
                 endings = self._finish(staged, describer, watched, copies)
             finally:
@@ -150,11 +151,10 @@ class Attempt:
         return outputs, self._results.out_shardings
 
     def _stage(self, call: Call, tracers: Mapping[Node, jax.Array]) -> Staged:
-        python_scalars = [tracers[node] for node in self._replaced.arguments if node.kind is Kind.SCALAR]
         try:
             with swallowed.watch(tracers, self._request) as questions:
                 self._asked, self.flags = questions.asked, questions.flags
-                staged = self._hidden.run(lambda: self._stager.stage(call, python_scalars))
+                staged = self._hidden.run(lambda: self._stager.stage(call))
         except Exception as error:
             self._raised = TraceError.of(error)
             raise

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstable.capture import journal, objects, rules, values
 from jaxstable.capture.journal import Change
+from jaxstable.capture.later import LaterNumber
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import CONTENTS, Step
 from jaxstable.capture.values import MISSING
@@ -17,6 +18,8 @@ from jaxstable.tracing import borrowing, leaks, writes
 from jaxstable.tracing.history import is_number
 from jaxstable.tracing.numbers import NUMBER_TYPES, HostNumber
 from jaxstable.tracing.request import Request
+
+_NEW_NUMBERS = (*NUMBER_TYPES, LaterNumber)
 
 
 class Effects:
@@ -72,7 +75,7 @@ class Effects:
                     repeated, standing = divider.divide(change)
                     if (node.whole or node.kind is Kind.TREE) and _is_resized(change):
                         self.resized[node] = len(change.before)
-                    numbers = [step for step in change.steps if type(change.after.get(step)) in NUMBER_TYPES]
+                    numbers = [step for step in change.steps if type(change.after.get(step)) in _NEW_NUMBERS]
                     self.new_numbers.update((node, step.key) for step in numbers if change.is_piecewise)
                     if repeated is not None:
                         found.append(repeated)
@@ -117,10 +120,10 @@ class Effects:
                     continue
                 # Each total costs the review a pass over the program, so a model's scalar weights are left out.
                 is_weak_or_whole = jax.typeof(value).weak_type or jax.dtypes.issubdtype(value.dtype, np.integer)
-                if replaced is None and not is_weak_or_whole:
+                if replaced is None and not is_weak_or_whole and type(stored) is not LaterNumber:
                     continue
                 if self.totals.get(id(value)) is None:  # one tracer may be stored in several places
-                    self.totals[id(value)] = replaced if value is stored else None
+                    self.totals[id(value)] = replaced if value is stored or type(stored) is LaterNumber else None
 
     def _add_standing(self, change: Change, is_to_copy: bool, originals: Mapping[int, object]) -> None:
         node = change.record.node

@@ -11,8 +11,9 @@ import numpy as np
 from jaxstable.capture import rules, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import Source
-from jaxstable.compat.classes import Aval
+from jaxstable.compat.classes import Aval, ExactTracer
 from jaxstable.tracing.history import TraceHistory, is_float, is_number
+from jaxstable.tracing.numbers import fits_int32
 from jaxstable.tracing.request import Request
 
 _MAX_HOST_NUMBERS = 32  # each that turns out to be needed costs an attempt
@@ -89,6 +90,9 @@ def _summands(request: Request, history: TraceHistory) -> list[Node]:
 def _jax_arrays(request: Request) -> list[Node]:
     snapshot = request.snapshot
     found = [node for node in snapshot.of_kind(Kind.ARRAY) if node not in request.pinned]
+    found = [
+        node for node in found if not issubclass(type(node.value), ExactTracer)
+    ]  # as an input it would be narrowed
     if snapshot.tests_identity:  # two tracers for one array would make `a is b` false
         names = collections.Counter(id(node.value) for node in found if not node.is_direct)
         found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]
@@ -118,6 +122,8 @@ def _is_better_concrete(request: Request, node: Node) -> bool:
     if node.kind is not Kind.SCALAR or node.stateful:
         return False
     transform = request.transform
+    if transform.sees_scalars and type(node.value) is int and not fits_int32(node.value):
+        return True
     # A second attempt would advance an iterator twice, so the first must be the one that works.
     if request.snapshot.consumable is not None and not transform.carries_scalars:
         return True

@@ -17,8 +17,8 @@ from jaxstable import origins
 from jaxstable.capture import sources, values
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.sources import COMPUTED, LITERAL, Source
-from jaxstable.compat import functions
-from jaxstable.compat.classes import NumberTracer
+from jaxstable.compat import functions, wide
+from jaxstable.compat.classes import Aval, ExactTracer, NumberTracer
 
 NUMBER_TYPES = (int, float, np.int32, np.int64, np.float32, np.float64)
 # Beyond these, such as in a Python loop over the number, a retrace is the simpler way.
@@ -42,6 +42,7 @@ class Ledger:
         self.needed: set[Node] = set()  # numbers for which a stand-in would not do
         self.formulas: dict[Source, Node] = {}  # each after its operands. One that is a bool is a condition
         self.numbers: list[HostNumber] = []
+        self._exact: dict[Node, HostNumber] = {}
         self.before_first_condition: Callable[[], None] | None = None
         self.is_closed = False  # the attempt is over
         self.has_conditions = False  # from then on, what Python does may depend on the numbers
@@ -61,6 +62,17 @@ class Ledger:
             self.formulas[source].kind = Kind.CONSTANT
         return self.formulas[source]
 
+    def exact_value(self, node: Node, roots: frozenset[Node] | None = None) -> "HostNumber":
+        """An input of the program that has all 64 bits of this number or NumPy array."""
+        if node not in self._exact:
+            formula = self.record(wide.argument, (node.source,), wide.argument(node.value))
+            self._exact[node] = HostNumber(self, formula, roots or frozenset([node]), 1, jax.typeof(formula.value))
+        return self._exact[node]
+
+    def note_size(self, node: Node) -> bool:
+        """Whether this int fits 32 bits, as it then will in every call that the guard lets through."""
+        return self.record(fits_int32, (node.source,), fits_int32(node.value)).value
+
     def note_operands(self, consts: Iterable[object]) -> None:
         """The program takes the numbers among the consts of its jaxpr as inputs, so they must fit their types."""
         for number in consts:
@@ -69,10 +81,9 @@ class Ledger:
             if number._ledger is not self:  # but that of a trace around this one
                 number.need()
             value = number.node.value
-            if isinstance(value, int | np.integer) and jax.typeof(number).dtype == np.int32:
-                self.record(fits_int32, (number.node.source,), True)
-                if not fits_int32(int(value)):
-                    self.needed |= number.roots
+            is_int32 = isinstance(value, int | np.integer) and jax.typeof(number).dtype == np.int32
+            if is_int32 and not self.note_size(number.node):
+                self.needed |= number.roots
 
 
 class HostNumber(NumberTracer):
@@ -80,14 +91,21 @@ class HostNumber(NumberTracer):
 
     __slots__ = ("_ledger", "_size", "may_be_array", "node", "roots")
 
-    def __init__(self, ledger: Ledger, node: Node, roots: frozenset[Node], size: int) -> None:
+    def __init__(self, ledger: Ledger, node: Node, roots: frozenset[Node], size: int, aval: Aval | None = None) -> None:
         self._ledger = ledger
         self._size = size
         self.node = node
         self.roots = roots  # the captured numbers that it was computed from
         self.may_be_array = False  # a JAX function may have returned it, where it would have made a new array
         ledger.numbers.append(self)
-        super().__init__(jax.typeof(type(node.value)(0)))
+        super().__init__(aval or jax.typeof(type(node.value)(0)))
+
+    def exactly(self) -> tuple[Any, bool]:
+        """This as a 64-bit input of the program, and whether it is an int that fits 32 bits."""
+        is_int = isinstance(self.node.value, int | np.integer)
+        if self.may_be_array or self._ledger.is_closed or (is_int and abs(int(self.node.value)) >= 2**63):
+            self.need()
+        return self._ledger.exact_value(self.node, self.roots), is_int and self._ledger.note_size(self.node)
 
     def need(self, *_: object, **__: object) -> NoReturn:
         self._ledger.needed |= self.roots
@@ -140,6 +158,8 @@ class HostNumber(NumberTracer):
         """Only the special method of a binary operator may call this, as it looks at who called that."""
         # With an array the operation is JAX's, as is an integer's inside JAX, which takes the number for an array.
         is_inside_jax = origins.is_jax_file(sys._getframe(2).f_code.co_filename)
+        if issubclass(type(other), ExactTracer) and not is_inside_jax:
+            return NotImplemented
         if values.is_array(other) or (is_inside_jax and not isinstance(self.node.value, float | np.floating)):
             return functions.array_operator(f"__{'r' if is_reflected else ''}{name}__")(self, other)
         if is_inside_jax or not is_number(other):

@@ -184,4 +184,4 @@ def _may_be_python_number(stored: jax.core.ShapedArray, operations: set[str], re
         return False
     # Python's numbers give weak types, except through `round` or in a sum with a NumPy scalar.
     replaces_numpy = replaced is not None and isinstance(replaced.value, np.generic)
-    return stored.weak_type or primitives.ROUND in operations or replaces_numpy
+    return stored.weak_type or not operations.isdisjoint((primitives.ROUND, primitives.EXACT)) or replaces_numpy

@@ -9,6 +9,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +24,14 @@ from jaxstable.tracing.request import Request
 
 _OUTPUTS = ("print", "debug", "info", "warning", "warn")
 _LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
-_REWRITTEN_CALLS = "jaxstable.flow.runtime.calls"  # makes those of the user's code, such as `%` and `str`
+REWRITTEN_CALLS = "jaxstable.flow.runtime"  # makes those of the user's code, such as `%` and `str`
+
+
+class Unanswered(NamedTuple):
+    """Where code has wanted a value that only the program will have."""
+
+    site: Site
+    is_by_library: bool  # an installed one, which may well have a way for tracers
 
 
 class Questions:
@@ -31,7 +39,7 @@ class Questions:
 
     def __init__(self, tracers: Mapping[Node, jax.Array], request: Request, outer: "Questions | None") -> None:
         self.asked: set[Node] = set()
-        self.unanswered: list[Site] = []  # where the user's code wanted a value that only the program will have
+        self.unanswered: list[Unanswered] = []
         self.is_latest_hopeless = False  # the latest error was about such a value
         self.steering: set[Node] = set()  # inputs that would have decided a branch
         self.flags: set[Node] = set()  # those of them that are Python bools
@@ -54,6 +62,20 @@ class Questions:
             behind.append(node)
         self.asked.update(behind)
         return bool(behind)
+
+    def could_answer(self, tracer: jax.Array) -> bool:
+        """Whether `note` would return True."""
+        found = [(self._inputs.get(id(origin)), origin is tracer) for origin in tracer_hooks.origins_of(tracer)]
+        return bool(found) and all(node and self._could_be_concrete(node, is_itself) for node, is_itself in found)
+
+    def note_if_hoisted(self, value: object) -> None:
+        """Python computes with it, so if it stands for a captured number or NumPy array, that must be concrete."""
+        node = self._inputs.get(id(value))
+        if node is not None and node.kind in (Kind.CONSTANT, Kind.NUMPY):
+            self.asked.add(node)
+
+    def is_input(self, value: object) -> bool:
+        return id(value) in self._inputs
 
     def note_mask(self) -> None:
         """JAX does not say which one it refused as an index."""
@@ -130,7 +152,9 @@ def _is_asked_by_user() -> bool:
 
 def note_unanswered() -> None:
     if _local.questions is not None:
-        _local.questions.unanswered.append(origins.user_site())
+        files = (frame.f_code.co_filename for frame in origins.frames() if not origins.only_relays(frame))
+        asker = next((each for each in files if not origins.is_own_file(each) and not origins.is_jax_file(each)), "")
+        _local.questions.unanswered.append(Unanswered(origins.user_site(), origins.is_library_file(asker)))
 
 
 def current() -> Questions | None:
@@ -143,7 +167,7 @@ def _only_shows_text(caller: FrameType) -> bool:
         module = frame.f_globals.get("__name__", "")
         if module == "logging":
             return True
-        is_for_the_user = origins.only_relays(frame) or module.startswith(_REWRITTEN_CALLS)
+        is_for_the_user = origins.only_relays(frame) or module.startswith(REWRITTEN_CALLS)
         if not is_for_the_user and frame.f_code.co_name not in ("__repr__", "__str__"):
             is_trusted = origins.is_library_file(frame.f_code.co_filename) and origins.is_stateless_package(module)
             return is_trusted or _is_inside_output(frame.f_code, frame.f_lasti)

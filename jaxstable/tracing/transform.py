@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxstable.programs.program import Program
     from jaxstable.tracing.call import TracedCall
     from jaxstable.tracing.driver import Correction
+    from jaxstable.tracing.numbers import Ledger
 
 # A sharding or partition spec, None, or a pytree of those that is a prefix of some value.
 Shardings: TypeAlias = Any
@@ -33,8 +34,13 @@ class Policy:
         """Under a transformation: whether to call the plain function instead of the program."""
         raise NotImplementedError
 
-    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
-        """The position of the ending. `rerun` calls the plain function, if that is harmless."""
+    def select(
+        self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool, has_left_mark: bool
+    ) -> int | None:
+        """The position of the ending, or None if Python must make the call instead.
+
+        `rerun` calls the plain function, if that is harmless. A program `has_left_mark` by its effects or by donation.
+        """
         raise NotImplementedError
 
     def difference(self) -> str:
@@ -57,8 +63,11 @@ class Stager:
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
 
-    def stage(self, call: Call, python_scalars: Sequence[jax.Array]) -> Staged | Correction:
-        """`python_scalars` are the tracers that stand for such arguments."""
+    def stand_in(self, node: Node, tracer: jax.Array, ledger: Ledger) -> jax.Array:
+        """What the function gets in place of one input of the trace."""
+        return tracer
+
+    def stage(self, call: Call) -> Staged | Correction:
         result = self._transform.call(call)
         return Staged([lambda: result])
 
@@ -108,7 +117,7 @@ class Transform:
     is_mapped = False
     # Whether Python ints and bools stay Python under an outer trace, where they cost no compile.
     keeps_integers = False
-    sees_scalars = False  # whether its stager treats the tracer of a Python scalar unlike that of an array
+    sees_scalars = False  # whether its stager treats a Python scalar, or 64-bit NumPy data, unlike a JAX array
     carries_scalars = False  # whether Python scalars are mostly a loop's state, which must be traced
     # Whether a list or dict argument is the caller's own, and dicts keep their order. In JAX neither holds.
     shares_containers = False
@@ -148,6 +157,10 @@ class Transform:
     def rerun(self, call: Call) -> None:
         """The program has found that this call raises. Run it in Python, for its writes and its real message."""
         self.call(call)
+
+    def call_on_host(self, call: Call) -> Any:
+        """The program has found that it cannot give the result of this call."""
+        return self.call(call)
 
     def joins_outer_trace(self) -> bool:
         """Whether this call is part of another wrapper's work, and so skips the cache."""

@@ -53,15 +53,30 @@ def use_object(walk: Walk, demand: Demand) -> None:
         passing.pass_bound_arguments(walk, node, PARTIAL_ARGS, callee)
         passing.pass_bound_arguments(walk, node, PARTIAL_KEYWORDS, callee)
     elif uses - {Use.CALLED} or not kinds.has_plain_attributes(node.value):
+        node.positions = None
         _read_whole(walk, node)
         if cls is JitFunction:
             _use_added_attributes(walk, demand)
+    elif walk.is_for_branch and cls is list and all(_is_at_an_end(*each) for each in usage.parts.items()):
+        _use_ends(walk, node, usage)
     else:
+        node.positions = None
         if uses:
             _use_call(walk, node)
         for step, part in usage.parts.items():
             if not _use_part(walk, node, step, part, user):
                 _read_whole(walk, node)
+
+
+def _is_at_an_end(step: Step, usage: Usage) -> bool:
+    return type(step.key) is int and not usage.is_written if step.how == ITEM else step == Step(ATTR, "append")
+
+
+def _use_ends(walk: Walk, node: Node, usage: Usage) -> None:
+    """A list that is appended to, or read at fixed positions. A long loop can then stack what it appends."""
+    _read_whole(walk, node)
+    if node.positions is not None:
+        node.positions += tuple(step.key for step in usage.parts if step.how == ITEM)
 
 
 def _use_added_attributes(walk: Walk, demand: Demand) -> None:

@@ -21,10 +21,9 @@ from jaxstable.cache.runner import Runner
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Snapshot
-from jaxstable.compat import config, error_kinds, trace_caches, traces
+from jaxstable.compat import config, error_kinds, trace_caches
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow.host import exactness, packing
-from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.policy import FlowPolicy
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.staging import FlowTrial
@@ -98,17 +97,11 @@ class PieceTrial(FlowTrial):
         super().__init__(transform, has_host=True)
         self.operations: Sequence[Hashable] = ()  # of the accepted program, each with the types of its operands
         self._traced_function: TracedFunction | None = None
-        self._is_top_level = traces.is_top_level()
 
     def stager(self, snapshot: Snapshot) -> Stager:
         if snapshot.obstacle is not None:
             raise _refusal(snapshot.obstacle, "Read what the line needs from it beforehand, or see jaxstable.key_by.")
         return super().stager(snapshot)
-
-    def new_monitor(self, snapshot: Snapshot) -> Monitor:
-        monitor = super().new_monitor(snapshot)
-        monitor.may_read_later = self._is_top_level and not self.transform.is_mapped
-        return monitor
 
     def staged(self, traced: TracedFunction) -> Staged:
         self._traced_function = traced
@@ -130,12 +123,11 @@ class PieceTrial(FlowTrial):
         if function.failures and jaxpr.effects:
             raise _refusal("it may raise after a callback", "Move the callback after the check.")
         # Only a program can follow a condition that differs between devices.
-        if not function.devices_may_differ and exactness.has_inexact_numbers(function, traced):
+        if not function.devices_may_differ and function.has_narrowed:
             raise _refusal("a Python value here depends on a traced condition", "Make it a JAX array from the start.")
         if (problem := exactness.why_not_repeatable(traced)) is not None:
             raise _refusal(problem, "Keep that apart from the array work.")
-        if self.monitor.has_readings:  # under `grad`, the conversion must raise in its turn
-            self.condition = traces.is_top_level
+        self.condition = self._condition()
         self.operations = [(eqn.primitive, *(atom.aval for atom in eqn.invars)) for eqn in eqns]
 
 
@@ -147,7 +139,7 @@ class _PiecePolicy(FlowPolicy):
     """Leaves an exception to Python, which makes the writes before it and has the real values for its message."""
 
     def __init__(self, traced: TracedFunction, may_run_eagerly: bool) -> None:
-        super().__init__(traced, is_host_mode=False, may_run_eagerly=may_run_eagerly)
+        super().__init__(traced, is_host_mode=False, may_run_eagerly=may_run_eagerly, has_host=False)
         self.devices_may_differ = traced.devices_may_differ
 
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
@@ -155,7 +147,9 @@ class _PiecePolicy(FlowPolicy):
             raise WouldRaise
         return False
 
-    def select(self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool) -> int:
+    def select(
+        self, selector: jax.Array, rerun: Callable[[], object] | None, has_writes: bool, has_left_mark: bool
+    ) -> int:
         if values.is_tracer(selector):
             raise WouldRaise
         if (position := values.read_integer(selector)) < 0:

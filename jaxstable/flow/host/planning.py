@@ -16,7 +16,7 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.capture import kinds, objects, values
 from jaxstable.capture.values import MISSING
-from jaxstable.flow import failures, monitor, readings, world
+from jaxstable.flow import failures, monitor, world
 from jaxstable.flow.host import operands
 from jaxstable.flow.host.form import Start, may_return_in_a_piece
 from jaxstable.flow.host.steps import Role, Step
@@ -130,9 +130,9 @@ class Planner:
         return next(n for n, step in enumerate(self._start.sequence.steps) if step.statement is statement)
 
     def _is_part_of_a_reading(self, step: Step) -> bool:
-        """Whether it belongs to `items.append(float(...))`, but not to the value inside. See `readings`."""
+        """Whether it belongs to `items.append(float(...))`, but not to the value inside."""
         call = getattr(step.statement, "value", None)
-        if not isinstance(call, ast.Call) or not readings.is_appended_conversion(call):
+        if not isinstance(call, ast.Call) or not _is_appended_conversion(call):
             return False
         starts_inside = self._first_of(step.statement) < self._start.position
         if starts_inside or type(getattr(self._look_up(call.func), "__self__", None)) is not list:
@@ -310,6 +310,14 @@ def _attribute(owner: object, name: str) -> object:
     if found is MISSING or runs_code or objects.overrides(type(owner), "__getattribute__"):
         return _Unknown.ANY
     return getattr(owner, name)
+
+
+def _is_appended_conversion(node: ast.AST) -> bool:
+    """Whether it has the form `items.append(float(value))`, or the same with `int`, whose value no host step needs."""
+    match node:
+        case ast.Call(ast.Attribute(attr="append"), [ast.Call(ast.Name("float" | "int"), [value], [])], []):
+            return not isinstance(value, ast.Starred)
+    return False
 
 
 def _may_write(node: ast.AST) -> bool:

@@ -88,7 +88,7 @@ class Arm(Interpreter):
             return results
 
         def skip() -> Arrays:  # traced second, so it can copy the types of the first
-            return [jaxprs.conform(lax.full(x.shape, 0, x.dtype), jax.typeof(x)) for x in results]
+            return [jaxprs.zeros(jax.typeof(x)) for x in results]
 
         return originals.switch((code != 0).astype(jnp.int32), [run, skip])
 

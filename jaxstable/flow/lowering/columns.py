@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxstable.capture import values
+from jaxstable.compat import wide
 from jaxstable.flow.paths import Outcome
 from jaxstable.programs import jaxprs
 
@@ -23,6 +24,7 @@ class LeafType(NamedTuple):
 
 
 INT32 = LeafType((), np.dtype("int32"), weak_type=False)
+BOOL = LeafType((), np.dtype("bool"), weak_type=False)
 
 
 class Column(NamedTuple):
@@ -43,10 +45,12 @@ class Column(NamedTuple):
     def convert(self, value: ArrayLike | None, more_axes: frozenset = frozenset()) -> jax.Array:
         """Give a value the type of this column. None becomes zeros."""
         shape, dtype, weak_type = self.type
-        if value is None:
+        if value is None and wide.is_wide(dtype):
+            value = lax.broadcast(wide.constant(0, dtype), shape)
+        elif value is None:
             value = lax.full(shape, 0, dtype, sharding=self.sharding)
         elif not values.is_array(value) and not values.is_host_number(value):
-            value = np.asarray(value).astype(dtype)
+            value = wide.constant(np.asarray(value).astype(dtype))
         array = jaxprs.with_dtype(value, dtype, weak_type)
         if self.sharding is not None and jax.typeof(value).sharding.spec != self.sharding.spec:
             array = jax.reshard(array, self.sharding)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxstable.compat import equations, originals, primitives
 from jaxstable.compat.classes import Equation
-from jaxstable.flow import failures, markers
+from jaxstable.flow import failures, markers, rows
 from jaxstable.flow.lowering import devices
 from jaxstable.flow.lowering.arms import Arm, traced_axes
 from jaxstable.flow.lowering.columns import INT32, Column
@@ -60,7 +60,7 @@ class _Emitter:
         self._code_axes = self._axes.union(*map(traced_axes, aborts))
 
         own = {identity for path in paths for identity in path.output_positions}
-        used = [*selectors, *(value for column in columns for value in column.values.values())]
+        used = [*selectors, *(rows.root_of(value) for column in columns for value in column.values.values())]
         used += [const for path in paths for const in path.jaxpr.consts]
         self._from_outside = {id(value): jaxprs.as_operand(value) for value in used if id(value) not in own}
 
@@ -94,6 +94,8 @@ class _Emitter:
 
         def current(value: ArrayLike | None) -> ArrayLike | None:
             """What stands here for a value that the path had."""
+            if type(value) is rows.RowTracer:
+                return rows.take(current(value.stack), value.position)  # type: ignore[arg-type]
             position = path.output_positions.get(id(value))
             return arm.replaced.get(id(value), value) if position is None else arm.read(outvars[position], env)
 

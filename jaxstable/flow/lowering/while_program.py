@@ -1,5 +1,6 @@
-"""Turns the jaxpr of one loop iteration into a `lax.while_loop`, with a gradient where it has a bound."""
+"""Turns the jaxpr of one loop iteration into a `scan`, or a `while_loop` with a gradient where it has a bound."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -10,8 +11,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable.compat import equations, originals, traces
 from jaxstable.compat.classes import ClosedJaxpr
-from jaxstable.flow import markers
-from jaxstable.flow.lowering import devices
+from jaxstable.flow import failures, markers
+from jaxstable.flow.lowering import devices, lanes
 from jaxstable.flow.lowering.arms import Arm
 from jaxstable.programs import jaxprs
 
@@ -52,10 +53,28 @@ def run_loop(step: ClosedJaxpr, first: LoopState, carried: slice, bound: int | N
         return settle(LoopState(go, code, outputs))
 
     first = settle(first._replace(go=markers.gate(jaxprs.vary(first.go, axes))))
-    advance = _as_function(jaxprs.trace(iterate, consts, first), jax.tree.structure(first))
+    iteration, tree = jaxprs.trace(iterate, consts, first), jax.tree.structure(first)
     if bound is None:
+        advance = _as_function(iteration, tree)
         return originals.while_loop(lambda state: state.go, lambda state: advance(consts, state), first)
-    return _bounded(advance, bound)(consts, first)
+    return _bounded(iteration, tree, bound)(consts, first)
+
+
+def run_scan(step: ClosedJaxpr, first: LoopState, count: int, may_fail: bool) -> tuple[LoopState, Sequence[jax.Array]]:
+    """For a loop that only an exception can end early. What `step` gives beyond its state is stacked."""
+    size = 2 + len(first.outputs)
+
+    def body(state: Sequence[jax.Array], _: None) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+        _, earlier, *outputs = state
+        arm = Arm()
+        if may_fail:
+            arm.fail(earlier)
+        go, code, *results = arm.run(step, *outputs)
+        return [go, failures.first_code(earlier if may_fail else None, code), *results[: size - 2]], results[size - 2 :]  # type: ignore[list-item]
+
+    typed = list(map(jaxprs.conform, (first.go, first.code, *first.outputs), step.out_avals))
+    (go, code, *outputs), stacks = originals.scan(body, typed, length=count)
+    return LoopState(go, code, outputs), stacks
 
 
 def _as_function(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> _Advance:
@@ -63,8 +82,9 @@ def _as_function(jaxpr: ClosedJaxpr, tree: PyTreeDef) -> _Advance:
     return lambda consts, state: tree.unflatten(equations.jaxpr_as_function(jaxpr)(*consts, *jax.tree.leaves(state)))
 
 
-def _bounded(advance: _Advance, bound: int) -> _Advance:
+def _bounded(iteration: ClosedJaxpr, tree: PyTreeDef, bound: int) -> _Advance:
     """Stops as soon as it can, unless it is differentiated: reverse mode needs a scan."""
+    advance = _as_function(iteration, tree)
 
     @jax.custom_jvp
     def jaxstable_loop(consts: Sequence[jax.Array], first: LoopState) -> LoopState:
@@ -76,7 +96,8 @@ def _bounded(advance: _Advance, bound: int) -> _Advance:
 
     def scanned(consts: Sequence[jax.Array], first: LoopState) -> LoopState:
         def body(state: LoopState, _: None) -> tuple[LoopState, None]:
-            return originals.cond(state.go, lambda: advance(consts, state), lambda: state), None
+            before, run = jax.tree.leaves(state), functools.partial(lanes.Unbatched().run, iteration)
+            return tree.unflatten(lanes.only_where(state.go, run, [*consts, *before], before)), None
 
         return originals.scan(body, first, length=bound)[0]
 

@@ -19,8 +19,8 @@ def require_own_trace() -> None:
         return
     site = origins.user_site()
     raise ControlFlowError(
-        f"{site}: `{site.function}` branches on a traced value inside a nested jit, scan, vmap or checkpoint, "
-        f"which cond_dispatch cannot see into. Decorate `{site.function}` itself with cond_dispatch."
+        f"{site}: `{site.function}` branches on a traced value inside a nested jit, scan, vmap or checkpoint, which "
+        f"has got it in a way that cond_dispatch cannot follow. Decorate `{site.function}` itself with cond_dispatch."
     )
 
 

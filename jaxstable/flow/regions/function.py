@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Collection
 
 import jax
-import jax.numpy as jnp
 
 from jaxstable import origins
 from jaxstable.capture import kinds, rules, values
 from jaxstable.capture.calls import Call
-from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.templates import Const
+from jaxstable.compat import traces
 from jaxstable.flow import failures, session
 from jaxstable.flow.failures import Failure
 from jaxstable.flow.lowering import devices, emit
@@ -19,6 +18,7 @@ from jaxstable.flow.paths import Exit, Outcome
 from jaxstable.flow.regions import grouping
 from jaxstable.flow.regions.grouping import Groups, Option
 from jaxstable.flow.regions.merge import Merge
+from jaxstable.flow.regions.merged_values import Audience
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.region import Region
 from jaxstable.flow.regions.scope import Scope
@@ -39,10 +39,10 @@ class TracedFunction:
     has_branched: bool
     devices_may_differ: bool
     has_unbounded_loop: bool
-    has_traced_numbers: bool  # a tracer has stood for a Python number that depends on a traced condition
     raises_after_writes: bool  # a path that raises makes a write that no returning path makes
-    has_mixed_numbers: bool  # see `Session`
-    has_narrowed: bool  # see `Session`, or such a number is among the results
+    has_narrowed: bool  # see `Session`, which does not see the last merge
+    has_kept_identity: bool
+    reads_floats: bool
 
 
 def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | str] | None) -> TracedFunction:
@@ -54,10 +54,8 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
     current = session.current()
     region = _region_of(call, rewritten, copied_arguments or ())
     current.journal = region.scope.journal
-    if current.monitor.may_read_later:
-        lists = (node for node in region.scope.snapshot.of_kind(Kind.OBJECT) if type(node.value) is list)
-        current.unseen_lists = {id(node.value) for node in lists if not node.whole and not node.children}
-    outcomes, merge = region.explore(), functools.partial(region.merger(), writes_outlive=copied_arguments is not None)
+    audience = Audience.OUTER_TRACE if copied_arguments is None else Audience.CALLER
+    outcomes, merge = region.explore(), functools.partial(region.merger(), audience=audience)
     if current.monitor.has_host and (changed := _changed_pytree(call, outcomes)) is not None:
         current.monitor.note_host_step(
             f"the function changes a {type(changed).__name__}, which is traced as a pytree. Return the new one."
@@ -73,7 +71,7 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         groups = grouping.group(outcomes, merge)
 
     outputs, code = emit.join(region.paths, write_columns + groups.columns())
-    outputs = [each if values.is_array(each) else jnp.asarray(each) for each in outputs]  # a literal must stay an array
+    outputs = [each if values.is_array(each) else _as_array(each) for each in outputs]
     index, options = groups.split(outputs[len(write_columns) :])
 
     def finish(option: Option) -> object:
@@ -88,7 +86,6 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         index, code = _agree_on_result(index, code, difference)
     if code is not None:
         code = devices.earliest_failure(code, devices.untyped_axes() | jaxprs.varying_axes(code))
-    returns_numbers = any(variation.is_python_number for each in groups.merges for variation in each.variations)
     return TracedFunction(
         endings,
         index,
@@ -98,11 +95,16 @@ def trace(call: Call, rewritten: Callable, copied_arguments: Collection[int | st
         current.has_branched,
         current.devices_may_differ,
         current.has_unbounded_loop,
-        has_traced_numbers=bool(current.tracing_numbers),
         raises_after_writes=not current.written_before_raising <= region.scope.written,
-        has_mixed_numbers=current.has_mixed_numbers,
-        has_narrowed=current.has_narrowed or returns_numbers or any(each.replaces_objects for each in groups.merges),
+        has_narrowed=current.has_narrowed or any(x.replaces_objects or x.leaves.has_narrowed for x in groups.merges),
+        has_kept_identity=current.has_kept_identity,
+        reads_floats=current.reads_floats,
     )
+
+
+def _as_array(literal: jax.Array) -> jax.Array:
+    aval = jax.typeof(literal)
+    return traces.set_weak_type(literal, aval.dtype, aval.weak_type)
 
 
 def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int | str]) -> Region:
@@ -115,6 +117,7 @@ def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int
         return Exit("return", rewritten(*args, **{name: argument(name, value) for name, value in call.kwargs.items()}))
 
     scope = Scope([call.fun], (call.args, call.kwargs))
+    scope.is_whole_function = True
     if scope.snapshot.consumable and not session.current().precautions.is_first_attempt:
         raise Refusal(
             f"{origins.user_site()}: this function must be traced more than once, and that would use up "

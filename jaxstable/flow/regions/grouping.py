@@ -42,13 +42,13 @@ class Groups(NamedTuple):
     def first_leaves(self) -> slice:
         """Where the leaves of the first merge are among the columns."""
         start = 1 if self.has_index else 0
-        return slice(start, start + len(self.merges[0].variations))
+        return slice(start, start + len(self.merges[0].leaves.variations))
 
     def split(self, outputs: Sequence[jax.Array]) -> tuple[jax.Array | None, list[Option]]:
         """The inverse of `columns`."""
         rest = iter(outputs)
         index = next(rest) if self.has_index else None
-        return index, [Option(merge, [next(rest) for _ in merge.variations]) for merge in self.merges]
+        return index, [Option(merge, [next(rest) for _ in merge.leaves.variations]) for merge in self.merges]
 
 
 def group(

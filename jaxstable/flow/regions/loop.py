@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import jax
-
 from jaxstable.flow import session
+from jaxstable.flow.numbers.cases import Condition
 from jaxstable.flow.paths import Exit
 from jaxstable.flow.regions import branching
 from jaxstable.flow.regions.branching import Block
@@ -13,7 +12,6 @@ from jaxstable.flow.regions.choices import Ending
 from jaxstable.flow.regions.scope import Scope
 from jaxstable.flow.session import Construct
 
-Condition = bool | jax.Array  # a traced one is a scalar bool
 DONE = Exit("done")  # the test failed, so `else` runs
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from jaxstable.compat import traces
 from jaxstable.flow import budget, session
 from jaxstable.flow.paths import NEXT
-from jaxstable.flow.precautions import RollLoop
+from jaxstable.flow.precautions import RollEarly, RollLoop, UnrollLoops
 from jaxstable.flow.regions import branching, decisions
 from jaxstable.flow.regions.branching import Block
 from jaxstable.flow.regions.choices import Choice, Ending, kinds_of
@@ -23,6 +23,8 @@ _MAX_RAISING = 8  # iterations that may raise, after which that counts as a trac
 _MAX_REPLAYED = 10
 _MAX_UNROLLED = 1024
 _MAX_UNROLLED_OF_UNKNOWN_LENGTH = 64  # such a loop is likely never to end
+_MAX_SHORT = 32  # iterations. Such a loop stays unrolled, as XLA fuses across them
+_MAX_SHORT_NEST = 256  # the same for those of the loops inside it too
 _GOING_ON = frozenset({"next", "continue"})
 
 
@@ -49,6 +51,16 @@ class _Meter:
         self._session = session.current() if session.is_active() else None
         self._iterations = 0
         self._equations = traces.equation_count(self._session.current_path.trace) if self._session else 0
+        self._at_start = self._equations, self._session.iterations if self._session else 0
+
+    def is_long(self, length: int | None, count: int) -> bool:
+        """Whether unrolling the loop would make a large program, as far as `count` iterations show."""
+        if self._session is None or not count or self._equations == self._at_start[0]:
+            return False
+        if length is None:
+            return count >= _MAX_SHORT
+        nested = (self._session.iterations - self._at_start[1]) // count * length
+        return length > count + 2 and (length > _MAX_SHORT or nested > _MAX_SHORT_NEST)
 
     def note_iteration(self) -> None:
         if (current := self._session) is None:
@@ -56,10 +68,11 @@ class _Meter:
         trace, before = current.current_path.trace, self._equations
         self._equations = traces.equation_count(trace)
         self._iterations += 1
+        current.iterations += self._equations > before
         current.budget.charge_iteration(self._construct, self._equations - before)
         # Inside a `grad`, the loop could only be run eagerly.
         if current.monitor.is_piece and traces.current_trace() is trace:
-            budget.limit_piece(self._construct, self._iterations)
+            budget.limit_piece(self._construct, self._iterations - 1)
 
 
 class _Progress:
@@ -72,6 +85,7 @@ class _Progress:
         self._decision_count = len(self._path.decisions) if self._path else 0
         self._raising_branches = self._session.raising_branches if self._session else 0
         self._replayed = 0
+        self._tries = 0  # to roll it by choice
         self._meter = _Meter(loop)
 
     def note_iteration(self) -> None:
@@ -94,13 +108,52 @@ class _Progress:
             return False
         if self._path is not None and self._session.precautions.rolled.get(self._loop.construct):
             return True
+        guess = self._session.guesses.get(self._loop.construct)
+        if self._path is not None and self._session.rolling_depth and guess is not None and not guess.is_by_choice:
+            return self._loop.construct not in self._session.precautions.keeps_numbers
         # An exception on a traced condition may be the only way out.
         has_raised = self._session.raising_branches > self._raising_branches
         return self._loop.is_endless and count == _MAX_RAISING and has_raised
 
+    def may_roll(self, count: int) -> bool:
+        """Whether the loop is long, and has not yet shown that it must be unrolled."""
+        current, loop = self._session, self._loop
+        if current is None or self._path is None or loop.is_endless or self._tries >= _MAX_PEELED:
+            return False
+        precautions = current.precautions
+        if loop.construct in precautions.unrolled | precautions.keeps_numbers or loop.construct in precautions.replayed:
+            return False
+        is_known_long = current.rolling_depth and loop.construct in current.guesses and (loop.length or 0) > _MAX_SHORT
+        is_long = (
+            is_known_long or (count and loop.construct in precautions.long) or self._meter.is_long(loop.length, count)
+        )
+        self._tries += bool(is_long and count)
+        return bool(is_long)
+
+
+def _roll_by_choice(loop: Loop, count: int, outside: Scope | None) -> Ending | None:
+    """None if the next iteration must be run by itself."""
+    current, construct = session.current(), loop.construct
+    if loop.length is None and construct not in current.precautions.long:
+        raise Abandon(RollEarly(f"the loop at {construct.where} is long", construct))
+    scope = Scope([*loop.reaches, loop.test, loop.body])
+    if scope.snapshot.obstacle or scope.snapshot.consumable:
+        return None
+    current.long_loops[construct] = True
+    try:
+        ending = Rolling(loop, scope, True, count, outside, is_by_choice=True).run()
+    except CannotRoll as error:
+        if count < _MAX_PEELED:  # a variable often gets its lasting type in the first iterations
+            del current.long_loops[construct]
+            return None
+        raise Abandon(UnrollLoops(f"at {construct.where}, {error}", frozenset([construct]))) from None
+    current.long_loops[construct] = False
+    return ending
+
 
 def run(loop: Loop) -> Ending:
     progress, count = _Progress(loop), 0
+    outside: Scope | None = None
     while True:
         progress.note_iteration()
         go = loop.test()
@@ -108,6 +161,10 @@ def run(loop: Loop) -> Ending:
             return _run_traced(loop, go, count)
         if not go:
             return DONE
+        if progress.may_roll(count):
+            if (rolled := _roll_by_choice(loop, count, outside)) is not None:
+                return rolled
+            outside = outside or Scope([*loop.reaches, loop.test, loop.body])
         ending = loop.iterate()
         stays_in_python = _GOING_ON | {"raise"} if count < _MAX_RAISING else _GOING_ON
         count += 1
@@ -164,7 +221,8 @@ def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside:
         decisions.note_branch(go, construct.where)
     scope = Scope([*loop.reaches, loop.test, loop.body])
     difference = scope.snapshot.obstacle or "Python needs the value of a number that changes in it"
-    if not scope.snapshot.obstacle and construct not in precautions.keeps_numbers:
+    difference = precautions.replayed.get(construct, difference)
+    if not scope.snapshot.obstacle and construct not in {*precautions.keeps_numbers, *precautions.replayed}:
         try:
             if construct not in precautions.keeps_objects or peeled:
                 return Rolling(loop, scope, go, count, outside).run()

@@ -1,39 +1,34 @@
 """Merges what several paths returned and wrote into one template, with a leaf for each value that differs."""
 
+import collections
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxstable import origins
-from jaxstable.capture import forms, journal, layouts, objects, rules, values
+from jaxstable.capture import forms, journal, kinds, layouts, objects, rules, values
 from jaxstable.capture.building import Builder
 from jaxstable.capture.journal import Record
 from jaxstable.capture.snapshot import Node
 from jaxstable.capture.sources import ITEM
-from jaxstable.capture.templates import Const, Leaf, Part, Parts, Template, Write
+from jaxstable.capture.templates import Const, Leaf, New, Part, Parts, Template, Write
 from jaxstable.compat.classes import TraceState
 from jaxstable.flow import session
-from jaxstable.flow.lowering.columns import Column, LeafType
+from jaxstable.flow.lowering.columns import Column
 from jaxstable.flow.paths import Outcome
-from jaxstable.flow.regions import leaf_types, mismatches, sketches, stand_ins
+from jaxstable.flow.regions import mismatches, sketches, stand_ins
+from jaxstable.flow.regions.leaves import Leaves
+from jaxstable.flow.regions.merged_values import Audience, MergedValue
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.sketches import Sketch, original_of
 from jaxstable.flow.session import Construct
 from jaxstable.tracing import numbers
 
-_PLAIN_DATA = (tuple, list, dict, types.CellType, types.SimpleNamespace, types.FunctionType)
-
-
-class Variation(NamedTuple):
-    """What one leaf of a merge is on each path."""
-
-    type: LeafType
-    values: Sequence[ArrayLike]  # one for each outcome
-    is_python_number: bool  # on some path, or a NumPy value
+_PLAIN_DATA = (tuple, list, dict, collections.deque, types.CellType, types.SimpleNamespace, types.FunctionType)
+_WITH_CONDITIONS = ("step", "test")  # the value of such an exit is ours, and no code of the user's gets it
 
 
 class _Replacement(NamedTuple):
@@ -55,28 +50,35 @@ class Merge:
         outcomes: Sequence[Outcome],
         is_local: Callable[[object], bool],
         is_owned: Callable[[object], bool] = lambda _: False,
-        writes_outlive: bool = False,
+        audience: Audience = Audience.TRACE,
+        will_vary: Collection[str] = (),
     ) -> None:
         """A value that `is_local` can leave only as a leaf. An object that `is_owned` may be replaced by a copy.
 
-        If the `writes_outlive` the trace, the caller could tell a merged object in them from the one that it replaces.
+        A value whose label is in `will_vary` is merged even if it is the same on every path.
         """
         self.construct = construct
         self.outcomes = outcomes
         self.kind = outcomes[0].kind
-        self.variations: list[Variation] = []
+        self.leaves = Leaves(construct, outcomes, audience)
         self.records: list[Record] = []  # of the objects that it writes
+        self.varying: set[str] = set()  # the labels of the values that it has merged
+        self.kept: list[tuple[object, objects.Contents]] = []  # new objects that are used as they are
         self._is_local = is_local
         self._is_owned = is_owned
-        self._writes_outlive = writes_outlive
+        self._audience = audience
+        self._will_vary = will_vary
         self._is_for_the_caller = False  # what is being merged now
         self._precautions = session.current().precautions
         self._merged: dict[tuple[int, ...], Part] = {}  # by the identities of the objects, one on each path
         self._partners: list[dict[Sketch, tuple[int, ...]]] = [{} for _ in outcomes]
         self._replacements: dict[Sketch, _Replacement] = {}
-        self._kept: list[tuple[object, objects.Contents]] = []  # new objects that are used as they are
+        self._chosen: dict[Part, list[object]] = {}  # what each value that can never change is on each path
         if any(outcome.kind != self.kind for outcome in outcomes):
             raise Mismatch(mismatches.DIFFERENT_EXITS)
+        # As under `jax.jit`, the Python numbers that a whole function returns become arrays.
+        is_returned = audience is not Audience.TRACE and not session.current().monitor.is_piece
+        self._makes_arrays = is_returned or self.kind in _WITH_CONDITIONS
         result = self._merge([outcome.value for outcome in outcomes], mismatches.RESULT, may_trace_numbers=True)
         records = {identity: record for outcome in outcomes for identity, (record, _) in outcome.writes.items()}
         self.template = Template(result, [self._write(record) for record in records.values()])
@@ -88,7 +90,8 @@ class Merge:
         unchanged = sketches.as_constants(record.read())
         contents = [each.writes[identity][1] if identity in each.writes else unchanged for each in self.outcomes]
         self.records.append(record)
-        self._is_for_the_caller = self._writes_outlive and not record.node.stateful
+        self._is_for_the_caller = self._audience is Audience.CALLER and not record.node.stateful
+        self._makes_arrays = self._audience is not Audience.TRACE and not self._is_for_the_caller
         if type(record.target) is np.ndarray:
             buffers = [{step: original_of(part) for step, part in parts.items()} for parts in contents]
             if any(journal.changed_steps(buffers[0], other) for other in buffers):
@@ -100,7 +103,7 @@ class Merge:
     def _merge_parts(self, contents: Sequence[Parts], label: str, may_trace_numbers: bool, holder: object) -> Parts:
         first = contents[0]
         for other in contents[1:]:
-            if first.keys() != other.keys() or _item_order(first) != _item_order(other):
+            if first.keys() != other.keys() or _order(first, holder) != _order(other, holder):
                 raise mismatches.between_contents(label, first, other, holder)
         may_trace_numbers = may_trace_numbers and not isinstance(holder, set | frozenset)  # tracers do not hash
         return {
@@ -114,38 +117,32 @@ class Merge:
         """One value, from what it is on each path."""
         originals = [original_of(part) for part in parts]
         first = originals[0]
-        none_is_new = not any(isinstance(part, Sketch) for part in parts)
-        if none_is_new and not self._is_local(first) and all(values.is_same(each, first) for each in originals):
+        may_stay = label not in self._will_vary and not any(isinstance(part, Sketch) for part in parts)
+        if may_stay and not self._is_local(first) and all(values.is_same(each, first) for each in originals):
             return Const(first)
         if all(type(each) is TraceState for each in originals):
             return Const(first)
-        if (number := numbers.shared_by(originals)) is not None:
-            return Const(number)
+        if label not in self._will_vary and (shared := numbers.shared_by(originals)) is not None:
+            return Const(shared)
+        self.varying.add(label)
         if all(map(values.is_jax_value, originals)):
-            return self._merge_leaves(parts, label, may_trace_numbers)
-        if all(sketches.is_structure(each) and _is_same_sort(first, each) for each in originals):
-            return self._merge_objects(parts, label, may_trace_numbers)
-        raise mismatches.between_values(label, parts)
-
-    def _merge_leaves(self, parts: Sequence[Part], label: str, may_trace_numbers: bool) -> Leaf:
-        leaves = [original_of(part) for part in parts]
-        on_host = [leaf for leaf in leaves if not values.is_array(leaf)]
-        if on_host and (not may_trace_numbers or self.construct in self._precautions.keeps_numbers):
+            merged = self.leaves.merge(parts, label, may_trace_numbers, self._makes_arrays)
+        elif all(sketches.is_structure(each) and _is_same_sort(first, each) for each in originals):
+            merged = self._merge_objects(parts, label, may_trace_numbers)
+        else:
             raise mismatches.between_values(label, parts)
-        if self.construct in self._precautions.keeps_objects and any(map(stand_ins.is_buffer, on_host)):
-            raise mismatches.about(label, "is a different NumPy array on each path, and is changed in place")
-        common = leaf_types.common_type(leaves)
-        if common is None:
-            raise mismatches.between_values(label, parts)
-        is_python_number = bool(on_host) or any(id(leaf) in session.current().python_numbers for leaf in leaves)
-        self.variations.append(Variation(common, leaves, is_python_number))
-        return Leaf(len(self.variations) - 1)
+        if not isinstance(merged, Const) and merged not in self._replacements:
+            self._chosen[merged] = originals
+        return merged
 
     def _merge_objects(self, parts: Sequence[Part], label: str, may_trace_numbers: bool) -> Part:
         key = tuple(id(part if isinstance(part, Sketch) else original_of(part)) for part in parts)
         if key in self._merged:
             return self._merged[key]
         model = original_of(parts[0])
+        if any(self._is_known_by_identity(part) for part in parts):
+            session.current().has_kept_identity = True
+            raise mismatches.about(label, "is a different object on each path, which `==` could tell from a copy")
         merged = self._merged[key] = Sketch(forms.form_of(model), original=model)
         is_mutable = isinstance(merged.form, forms.MutableForm)
         if is_mutable:
@@ -156,8 +153,16 @@ class Merge:
         if is_one_object and merged not in self._replacements and _is_unchanged(merged):
             self._merged[key] = Const(model)
             if is_mutable:
-                self._kept.append((model, objects.contents(model)))
+                self.kept.append((model, objects.contents(model)))
         return self._merged[key]
+
+    def _is_known_by_identity(self, part: Part) -> bool:
+        """Whether it existed before, and equals only itself."""
+        value = original_of(part)
+        if isinstance(part, Sketch) or self._is_owned(value) or self._precautions.merges_objects:
+            return False
+        is_copied_anyway = self._makes_arrays and kinds.is_tree_node(value)  # as `jax.jit` would
+        return stand_ins.equals_only_itself(value) and not is_copied_anyway
 
     def _check_identities(self, parts: Sequence[Part], key: tuple[int, ...], merged: Sketch, label: str) -> None:
         """A new object must be shared in the same way on every path, and an old one must be watched."""
@@ -189,17 +194,21 @@ class Merge:
 
     def columns(self, outcomes: Sequence[Outcome] | None = None) -> list[Column]:
         """One for each leaf. `outcomes` are the paths' own, if this merge was made from altered copies of them."""
-        return [Column.of(each.type, dict(zip(outcomes or self.outcomes, each.values))) for each in self.variations]
+        return self.leaves.columns(outcomes or self.outcomes)
 
     def realize(self, leaves: Sequence[jax.Array]) -> object:
         """Make the writes, with these values for the leaves, and return the result."""
         self._restore_kept()
-        for variation, leaf in zip(self.variations, leaves, strict=True):
-            self._note_leaf(variation, leaf)
+        current = session.current()
         result, made = Builder(self.template).build_and_list(leaves)
+        if self.leaves.has_new_numbers:
+            current.tracing_numbers.setdefault(self.construct, False)
+        current.has_narrowed |= self.leaves.has_narrowed or bool(self._replacements)
         for merged, (construct, replaced) in self._replacements.items():
-            session.current().has_narrowed = True
             stand_ins.watch(construct, made[merged], replaced)
+        for part, originals in self._chosen.items():
+            value = leaves[part.position] if isinstance(part, Leaf) else made.get(part)  # type: ignore[call-overload]
+            stand_ins.note_chosen(self.construct, value, originals)
         return result
 
     def realize_last(self, leaves: Sequence[jax.Array]) -> object:
@@ -208,23 +217,9 @@ class Merge:
         return Builder(self.template).build(leaves)
 
     def _restore_kept(self) -> None:
-        for kept, contents in self._kept:  # a path that was given this one before may have changed it
+        for kept, contents in self.kept:  # a path that was given this one before may have changed it
             if journal.changed_steps(contents, objects.contents(kept)):
                 objects.overwrite(kept, contents)
-
-    def _note_leaf(self, variation: Variation, leaf: jax.Array) -> None:
-        """Remember what Python had where there is now a tracer."""
-        current = session.current()
-        if variation.is_python_number:
-            current.python_numbers[id(leaf)] = leaf
-            current.has_mixed_numbers |= not variation.type.weak_type and variation.type.dtype != np.bool_
-            if not all(map(values.is_array, variation.values)):
-                current.tracing_numbers.setdefault(self.construct, False)
-        current.has_narrowed |= any(map(values.is_numeric_numpy, variation.values))
-        earlier = list(filter(None, map(stand_ins.find, variation.values)))
-        buffers = [*filter(stand_ins.is_buffer, variation.values), *(x for each in earlier for x in each.replaces)]
-        if buffers:
-            stand_ins.watch(earlier[0].construct if earlier else self.construct, leaf, buffers)
 
     def outline(self) -> tuple:
         """Equal for two merges whose leaves mean the same."""
@@ -234,11 +229,13 @@ class Merge:
             if isinstance(part, Const):
                 return repr(part.value) if values.is_constant(part.value) else id(part.value)
             if isinstance(part, Leaf):
-                return part, self.variations[part.position].type
+                return part, self.leaves.variations[part.position].type
             if part in positions:
                 return "seen", positions[part]
             positions[part] = len(positions)
-            return type(original_of(part)), of_parts(sketches.parts_of(part))
+            assert isinstance(part, New)
+            sort = part.form.outline() if isinstance(part.form, MergedValue) else type(original_of(part))
+            return sort, of_parts(part.parts)
 
         def of_parts(parts: Parts) -> tuple:
             return tuple((step, of_part(part)) for step, part in parts.items())
@@ -247,8 +244,9 @@ class Merge:
         return result, tuple((id(original_of(write.target)), of_parts(write.parts)) for write in self.template.writes)
 
 
-def _item_order(parts: Parts) -> list[object]:
-    return [step.key for step in parts if step.how == ITEM]
+def _order(parts: Parts, holder: object) -> list[object]:
+    """A library may take its object apart and put it together again, which says nothing about the user's code."""
+    return [step for step in parts if step.how == ITEM or not rules.is_stateful(holder)]
 
 
 def _is_unchanged(merged: Sketch) -> bool:

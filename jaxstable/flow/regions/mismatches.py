@@ -7,6 +7,7 @@ from jaxstable.capture import values
 from jaxstable.capture.sources import CONTENTS, ITEM, Step
 from jaxstable.capture.templates import Const, Part, Parts
 from jaxstable.flow.regions.sketches import original_of
+from jaxstable.flow.text import TextTracer
 
 RESULT = "the result"
 DIFFERENT_EXITS = "one path leaves the block and another does not"
@@ -49,6 +50,8 @@ def _describe(part: Part) -> str:
     value = original_of(part)
     if value is values.MISSING:
         return "not defined"
+    if type(value) is TextTracer:
+        return "a string"
     if values.is_array(value) or values.is_numeric_numpy(value):
         return values.type_text(value.dtype, value.shape)
     if type(value) in (list, tuple):

@@ -8,11 +8,12 @@ import jax
 from jaxstable import origins
 from jaxstable.capture import journal, values
 from jaxstable.compat import error_kinds, traces
+from jaxstable.compat.classes import DeferredTracer
 from jaxstable.flow import failures, markers, session
 from jaxstable.flow.lowering import devices, emit
 from jaxstable.flow.paths import Decision, Exit, Outcome, Path
 from jaxstable.flow.precautions import IsolateCalls, ReplayArms
-from jaxstable.flow.regions import choices, grouping
+from jaxstable.flow.regions import choices, grouping, sketches
 from jaxstable.flow.regions.choices import Choice, Ending
 from jaxstable.flow.regions.merge import Merge
 from jaxstable.flow.regions.scope import Scope
@@ -53,11 +54,16 @@ class Region:
         if current.depth > _MAX_NESTING:
             raise NeedsHost(too_deep(self.construct.where))
         current.depth += 1
+        # Each path must trace its loops as the first did, and so cannot use what that has learned.
+        guesses, learned = current.guesses, dict(current.guesses)
         try:
             while self._scripts:
+                current.guesses = dict(guesses)
                 self._trace(Path(self._scripts.pop(), current.path, self._on_new_decision))
+                learned |= current.guesses
         finally:
             current.depth -= 1
+            current.guesses = learned
         return [outcome for path in self.paths for outcome in path.outcomes]
 
     def merger(
@@ -67,7 +73,9 @@ class Region:
         own_traces = {id(path.trace) for path in self.paths} | {id(traces.trace_of(tracer)) for tracer in carried}
 
         def is_local(value: object) -> bool:
-            return values.is_tracer(value) and id(traces.trace_of(value)) in own_traces
+            if self.scope.is_whole_function and issubclass(type(value), DeferredTracer):
+                return getattr(value, "input", None) is None  # as nothing else could make sense of it
+            return any(id(traces.trace_of(tracer)) in own_traces for tracer in sketches.plain_tracers(value))
 
         return functools.partial(Merge, self.construct, is_local=is_local, is_owned=is_owned)
 
@@ -125,6 +133,8 @@ class Region:
             if self._must_surface_now(error, path):
                 raise error from error.__cause__
             ending = Exit("raise", error)
+        if self._session.stopped is not None:  # and some code has swallowed that
+            raise self._session.stopped
         if isinstance(ending, Choice):
             self._record_each_option(ending, path)
         elif ending.kind == "raise" and not self.scope.may_be_caught:

@@ -1,8 +1,10 @@
 """What the code of a region can change, so that each path can start from the same state."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 
@@ -12,10 +14,13 @@ from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import Step
 from jaxstable.flow import failures, session
+from jaxstable.flow.numbers import cases, number
 from jaxstable.flow.paths import Exit, Outcome, Path
 from jaxstable.flow.regions import stand_ins
+from jaxstable.flow.regions.merged_values import may_differ_by_device
 from jaxstable.flow.regions.sketches import Sketcher
 from jaxstable.flow.session import Construct
+from jaxstable.flow.text import TextTracer
 
 _REMADE = (types.CellType, types.MethodType, tuple)  # each call has its own, so only what they hold tells them apart
 
@@ -37,6 +42,7 @@ class Scope:
             self._variables.update(inherits._variables)
             self.journal.extend(inherits.journal.records)
         self._stateful = [each for each in self.journal.stateful_objects() if rules.for_value(each).can_update(each)]
+        self.is_whole_function = False
         self.may_be_caught = failures.may_be_caught()
         self.written: set[tuple[int, Step]] = set()  # by the paths that have an outcome
         self._kept: list[tuple[object, Step, object]] = []  # the writes that a trial does not take back
@@ -87,12 +93,30 @@ class Scope:
         sketcher, dead = Sketcher(self.known), dict(construct.dead).get(exit.kind, ())
         changes = self.journal.changes()
         self.written |= journal.places(changes)
-        writes = {
-            id(change.record.target): (change.record, sketcher.parts(change.after))
-            for change in changes
-            if self._variables.get(id(change.record.target)) not in dead
-        }
+        writes = {}
+        for change in changes:
+            if self._variables.get(id(change.record.target)) not in dead:
+                if self.is_whole_function:
+                    sketcher.convert = functools.partial(_leaving, keeps_numbers=not change.record.node.stateful)
+                writes[id(change.record.target)] = change.record, sketcher.parts(change.after)
+        if self.is_whole_function:
+            sketcher.convert = functools.partial(_leaving, keeps_numbers=session.current().monitor.is_piece)
         value = sketcher.part(exit.value)
         for tracer in sketcher.tracers:
             path.export(tracer)
         return Outcome(exit.kind, value, writes, sketcher.hidden_type)
+
+
+def _leaving(value: Any, keeps_numbers: bool) -> object:
+    """What a function hands out in place of a deferred tracer. Only here can an int still be checked to fit."""
+    if type(value) is TextTracer:
+        value.need()
+    if not number.is_number(value) or value.input is not None:
+        return value
+    is_for_host = session.current().questions is not None and not any(map(may_differ_by_device, value.tracers()))
+    if is_for_host and (keeps_numbers or value.origin.is_converted):
+        return value
+    with cases.staging():
+        for case in value.cases if len(value.cases) > 1 and value.dtype.kind == "f" else ():
+            cases.require_exact_as(case, value.dtype)
+    return value.narrowed()

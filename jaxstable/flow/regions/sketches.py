@@ -1,7 +1,7 @@
 """Records what a path has made, before its writes are undone and the next path runs."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, MappingView
+from collections.abc import Callable, Collection, Iterator, MappingView
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jaxstable import origins
 from jaxstable.capture import forms, objects, values
 from jaxstable.capture.templates import Const, Disassembler, New, Part, Parts
 from jaxstable.compat import traces
-from jaxstable.compat.classes import TraceState
+from jaxstable.compat.classes import DeferredTracer, TraceState
 from jaxstable.flow.session import Refusal
 
 _MAX_DEPTH = 100
@@ -49,11 +49,19 @@ def parts_of(part: Part) -> Parts:
     return part.parts if isinstance(part, Sketch) else as_constants(forms.parts_of(original_of(part)))
 
 
+def plain_tracers(value: Any) -> list[jax.Array]:
+    """Those that a deferred tracer is made of, or any other itself."""
+    if issubclass(type(value), DeferredTracer):
+        return [each for part in value.tracers() for each in plain_tracers(part)]
+    return [value] if values.is_tracer(value) else []
+
+
 class Sketcher(Disassembler):
     """Takes apart the objects that are new. Those whose ids are `known` existed before, and stand for themselves."""
 
     def __init__(self, known: Collection[int]) -> None:
         super().__init__()
+        self.convert: Callable[[Any], Any] = lambda value: value  # each deferred tracer that it comes upon
         self._known = known
         self.tracers: list[jax.Array] = []
         self.hidden_type: str | None = None
@@ -61,8 +69,9 @@ class Sketcher(Disassembler):
     def stop_at(self, value: object, depth: int) -> Part | None:
         if values.is_tracer(value):
             value = traces.without_finished_derivatives(value)  # it may have been stored from inside a `grad`
-        if values.is_tracer(value):
-            self.tracers.append(value)
+            value = self.convert(value) if issubclass(type(value), DeferredTracer) else value
+            self.tracers += plain_tracers(value)
+            return Const(value)
         if id(value) in self._known:
             return Const(value)
         if not is_structure(value):

@@ -15,7 +15,7 @@ import enum
 import itertools
 
 from jaxstable.flow.rewrite import liveness, normalize
-from jaxstable.flow.rewrite.expressions import Expressions, is_negation
+from jaxstable.flow.rewrite.expressions import Expressions
 from jaxstable.flow.rewrite.liveness import Live, Liveness
 from jaxstable.flow.rewrite.normalize import Enclosing, Normalizer, can_exit
 from jaxstable.flow.rewrite.syntax import (
@@ -206,7 +206,7 @@ class Rewriter:
         expressions = self._expressions
         message = None
         if node.msg:
-            message = delayed(call("shown", delayed(expressions.in_exception(node.msg)), False))
+            message = delayed(call("shown", delayed(expressions.in_exception(node.msg))))
         return ast.Expr(call("assert_", expressions.construct(node), expressions.test(node.test), message))
 
     def _raise(self, node: ast.Raise) -> ast.stmt:
@@ -219,12 +219,8 @@ class Rewriter:
         return node
 
     def _update(self, node: ast.AugAssign) -> Statements:
-        if isinstance(node.op, ast.Add | ast.Sub):
-            node.value = call("as_number", node.value)
         if not isinstance(node.target, ast.Name):
             return self._update_through_name(node, node.target)
-        if isinstance(node.op, ast.Pow):
-            node.value = call("exponent", load(node.target.id), node.value, is_negation(node.value))
         return [ast.Expr(call("check_update", load(node.target.id))), node]
 
     def _update_through_name(self, node: ast.AugAssign, place: ast.Attribute | ast.Subscript) -> Statements:
@@ -236,7 +232,7 @@ class Rewriter:
             return load(RUNTIME + name)
 
         if isinstance(place, ast.Subscript) and any(isinstance(each, ast.Slice) for each in ast.walk(place.slice)):
-            return [node]  # a slice is no Python int, and a tracer refuses to be assigned one
+            return [node]  # a tracer refuses to be assigned a slice
         place.value = held("holder", place.value)
         if isinstance(place, ast.Subscript):
             place.slice = held("key", place.slice)
@@ -261,7 +257,7 @@ class Rewriter:
                 node.subject = call("subject", node.subject)
         elif isinstance(node, ast.With):
             for item in node.items:
-                item.context_expr = call("context", self._expressions.visit(item.context_expr))
+                item.context_expr = call("Context", self._expressions.visit(item.context_expr))
         return node
 
 

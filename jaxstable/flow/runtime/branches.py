@@ -12,7 +12,7 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.flow import failures
 from jaxstable.flow.lowering import devices
-from jaxstable.flow.paths import NEXT, Exit
+from jaxstable.flow.paths import NEXT, Exit, ExitKind
 from jaxstable.flow.regions import branching
 from jaxstable.flow.regions.branching import Block, resolve
 from jaxstable.flow.regions.choices import Choice, Ending, kinds_of
@@ -43,14 +43,14 @@ def branch(at: At, condition: Condition, if_true: Block, if_false: Block) -> End
     return branching.users_branch(Construct(*at), condition, [if_false, if_true])
 
 
-def _returning(thunk: Thunk) -> Exit:
-    return Exit("return", thunk())
+def _ending_in(kind: ExitKind, thunk: Thunk) -> Exit:
+    return Exit(kind, thunk())
 
 
-def switch(at: At, index: jax.Array, thunks: Sequence[Thunk]) -> Any:
+def switch(at: At, index: jax.Array, thunks: Sequence[Thunk], kind: ExitKind = "return") -> Any:
     """The value of `thunks[index]`."""
     where, column, _ = at  # inside an expression, any variable may still be read
-    arms = [functools.partial(_returning, thunk) for thunk in thunks]
+    arms = [functools.partial(_ending_in, kind, thunk) for thunk in thunks]
     return resolve(branching.users_branch(Construct(where, column), index, arms, Scope(thunks))).value
 
 
@@ -58,6 +58,15 @@ def choose(at: At, condition: Condition, if_true: Thunk, if_false: Thunk) -> Any
     if isinstance(condition, bool):
         return if_true() if condition else if_false()
     return switch(at, condition, [if_false, if_true])
+
+
+def both(at: At, left: Condition, right: Callable[[], Condition]) -> Condition:
+    """`and` where only the truth matters."""
+    return left and right() if isinstance(left, bool) else switch(at, left, [lambda: False, right], "test")
+
+
+def either(at: At, left: Condition, right: Callable[[], Condition]) -> Condition:
+    return left or right() if isinstance(left, bool) else switch(at, left, [right, lambda: True], "test")
 
 
 def and_(at: At, left: object, right: Thunk) -> Any:
@@ -73,7 +82,7 @@ def chain(at: At, tests: Sequence[Thunk], arms: Sequence[Block]) -> Ending:
     none_has_held: Condition = True
     conditions, reachable = [], []
     for test, arm in zip(tests, arms):
-        holds = choose(at, none_has_held, test, lambda: False)
+        holds = both(at, none_has_held, test)
         if holds is True:
             reachable.append(arm)
             break

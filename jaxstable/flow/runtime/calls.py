@@ -1,9 +1,8 @@
-"""Calls from rewritten code: the user's functions are rewritten in turn, and some builtins get traced forms."""
+"""Calls from rewritten code: the user's functions are rewritten in turn, and some others get traced forms."""
 
 import functools
 import math
 import operator
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,19 +11,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxstable.capture import values
-from jaxstable.flow import failures, readings, session
+from jaxstable.compat import functions
+from jaxstable.flow import failures, session, text
+from jaxstable.flow.numbers import number, operations
 from jaxstable.flow.paths import Exit
-from jaxstable.flow.regions import branching
-from jaxstable.flow.regions.loop import Condition
+from jaxstable.flow.regions import branching, stand_ins
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.rewrite import convert
+from jaxstable.flow.runtime import handed, operators, output, scalars, selections, stacking, strings
 from jaxstable.flow.runtime.branches import choose, switch
-from jaxstable.flow.runtime.operators import position_in
-from jaxstable.flow.runtime.scalars import concrete, converted_number, power, python_bool, truth
+from jaxstable.flow.runtime.handed import rewritten
+from jaxstable.flow.runtime.indexing import item, position_in
+from jaxstable.flow.runtime.scalars import python_bool, truth
 from jaxstable.flow.session import At, Construct
-from jaxstable.tracing import numbers, swallowed
+from jaxstable.tracing import numbers
 
-_INSPECTORS = frozenset(map(id, (isinstance, type, str, repr, format, hash)))
 _DERIVATIVES = jax.grad, jax.value_and_grad, jax.jvp, jax.vjp
 _TREE_MAPS = (
     jax.tree.map,
@@ -36,47 +36,86 @@ _TREE_MAPS = (
 TAKE_A_FUNCTION = frozenset(map(id, (*_DERIVATIVES, *_TREE_MAPS, map, filter, functools.reduce)))
 
 
-def rewritten(function: Callable) -> Callable:
-    return convert.convert(function, sys.modules["jaxstable.flow.runtime"])
-
-
 def callee(at: At, function: Callable, is_message: bool = False) -> Callable:
-    """What to call in place of `function`. `is_message` is for text for people, which may show a placeholder."""
+    """What to call in place of `function`. `is_message` is for that of an exception, which may show a placeholder."""
     if not session.is_active():
         return function
-    if (traced_form := _traced_form(at, function, is_message)) is not None:
+    current, (where, column, _) = session.current(), at
+    if is_message and function in (int, float) and not failures.may_be_caught():
+        return function
+    if (traced_form := _traced_form(at, function)) is not None:
         return traced_form
-    if (replacement := session.current().monitor.replacement(function)) is not None:
+    if (replacement := current.monitor.replacement(function, output.stage)) is not None:
         return replacement
-    where, column, _ = at
     is_jaxs = str(getattr(function, "__module__", "")).startswith("jax.")
-    if where in session.current().precautions.isolated_calls and not is_jaxs:
-        return functools.partial(_isolated_call, Construct(where, column), function)
-    return rewritten(function)
+    found = rewritten(function)
+    if (codes := current.precautions.handed.get(where)) and handed.code_of(function) is None:
+        found = functools.partial(handed.call_library, codes, found)
+    if where in current.precautions.isolated_calls and not is_jaxs:
+        return functools.partial(_isolated_call, Construct(where, column), function, found)
+    if is_jaxs and functions.takes_arrays(function):
+        return functools.partial(_array_call, found)
+    if current.precautions.merges_objects and not is_jaxs and handed.code_of(function) is None:
+        return functools.partial(_unseen_call, found)
+    return found
 
 
-def _traced_form(at: At, function: Callable, is_message: bool) -> Callable | None:
+def _traced_form(at: At, function: Any) -> Callable | None:
+    if (form := _FORMS.get(id(function))) is not None:
+        return form
     if function is min or function is max:
         return functools.partial(_extremum, at, function)
-    if function is any or function is all:
-        return functools.partial(_quantifier, function)
-    if type(function) is types.BuiltinFunctionType and function.__self__ is math:
-        return lambda *args, **kwargs: function(*args, **kwargs) if kwargs else numbers.apply(function, *args)
-    if function is pow:
-        return lambda *args, **kwargs: power(*args) if len(args) == 2 and not kwargs else pow(*args, **kwargs)
-    if function is bool:
-        return lambda value=False: python_bool(truth(value))
-    if (function is int or function is float) and not is_message:
-        return functools.partial(converted_number, function)
-    if type(function) is types.MethodType and _is_item_of_condition(function):
-        return lambda: python_bool(truth(function.__self__))
-    if id(function) in _INSPECTORS and not is_message and session.current().python_numbers:
-        return functools.partial(_inspecting, function)
     if id(function) in TAKE_A_FUNCTION:
         return functools.partial(_with_rewritten_argument, at, function)
-    if type(function) is types.BuiltinMethodType and function.__name__ == "format" and type(function.__self__) is str:
-        return functools.partial(format_with, function, is_message)
-    return None
+    if id(function) in stacking.JOINING:
+        return functools.partial(_array_call, functools.partial(stacking.join, function))
+    if type(function) is types.BuiltinFunctionType and function.__self__ is math:
+        return functools.partial(scalars.apply_math, function)
+    if type(function) is types.BuiltinMethodType and type(function.__self__) is str:
+        if function.__name__ == "format":
+            return functools.partial(strings.made_by, str.format, function.__self__)
+        return functools.partial(strings.join, function.__self__) if function.__name__ == "join" else None
+    if type(function) is not types.MethodType:
+        return None
+    owner = function.__self__
+    if values.is_tracer(owner) and not number.is_number(owner) and function == getattr(owner, "item", None):
+        return functools.partial(scalars.item_of, owner)
+    return selections.traced_update(function)
+
+
+def _array_call(function: Callable, /, *args: object, **kwargs: object) -> object:
+    """Of a JAX function, which makes an array of each number."""
+    if not any(map(_may_hold_a_number, (*args, *kwargs.values()))):
+        return function(*args, **kwargs)
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    mixed = {
+        n: each
+        for n, each in enumerate(leaves)
+        if number.is_number(each) and each.input is None and len(each.cases) > 1
+    }
+
+    def call(*given: object) -> object:
+        replaced = dict(zip(mixed, given))
+        args, kwargs = tree.unflatten([replaced.get(position, each) for position, each in enumerate(leaves)])
+        return function(*args, **kwargs)
+
+    if mixed:
+        others = [each for each in leaves if values.is_array(each) and not number.is_number(each)]
+        try:
+            operations.require_one_type(call, [each.cases for each in mixed.values()], others)
+        except operations.TypesDiffer:
+            next(iter(mixed.values())).keep_types_apart()
+    result = call(*(each.narrowed() for each in mixed.values())) if mixed else function(*args, **kwargs)
+    return result.narrowed() if number.is_number(result) else result  # it has handed an operand back
+
+
+def _may_hold_a_number(value: object) -> bool:
+    return number.is_number(value) or (type(value) in (list, tuple) and any(map(number.is_number, value)))  # type: ignore[call-overload]
+
+
+def _unseen_call(function: Callable, /, *args: object, **kwargs: object) -> object:
+    stand_ins.require_no_copies(getattr(function, "__self__", None) if args else None, *args, *kwargs.values())
+    return function(*args, **kwargs)
 
 
 def _extremum(at: At, function: Callable, *args: Any, **options: Any) -> object:
@@ -90,64 +129,85 @@ def _extremum(at: At, function: Callable, *args: Any, **options: Any) -> object:
     if not items or not may_branch or options.keys() - {"key", "default"}:
         return function(*args, **options)
     is_better = operator.gt if function is max else operator.lt
-    best, *others = [(callee(at, key)(each) if key else each, each) for each in items]
-    for candidate in others:
-        best = choose(at, truth(is_better(candidate[0], best[0])), lambda: candidate, lambda: best)
-    return best[1]
+    scores = [callee(at, key)(each) for each in items] if key else items
+    best, position = scores[0], 0
+    for later, score in enumerate(scores[1:], 1):
+        found = (
+            None if key or not any(map(number.is_number, (best, score))) else scalars.extremum(function, best, score)
+        )
+        if found is None:
+            candidate, so_far = (score, later if key else 0), (best, position)
+            found, position = choose(at, truth(is_better(score, best)), lambda: candidate, lambda: so_far)
+        best = found
+    # Choosing only now, objects that cannot be merged take one path each.
+    return item(at, list(items), position) if key else best
 
 
-def _quantifier(function: Callable, items: Iterable) -> Condition:
+def _quantifier(function: Callable, items: Iterable) -> object:
     """`any` or `all`."""
     if values.is_tracer(items) and items.ndim == 1:
-        return python_bool(jnp.any(items) if function is any else jnp.all(items))
+        return python_bool(truth(items.any() if function is any else items.all()))
     if type(items) not in (list, tuple) or not any(map(values.is_tracer, items)):
         return function(items)
     return python_bool(functools.reduce(operator.or_ if function is any else operator.and_, map(truth, items)))
 
 
-def _inspecting(function: Callable, *args: Any, **kwargs: object) -> object:
-    if args and not (function is isinstance and len(args) == 2 and _means_the_same_for_numbers(*args)):
-        concrete((args[0],))
-    return function(*args, **kwargs)
+def _type(*args: Any, **kwargs: Any) -> type:
+    if len(args) == 1 and number.is_number(value := args[0]):
+        return value.cases[0].cls if len(value.cases) == 1 else value.keep_types_apart()
+    return str if len(args) == 1 and type(args[0]) is text.TextTracer else type(*args, **kwargs)
 
 
-def _means_the_same_for_numbers(value: object, classes: type | tuple) -> bool:
-    return values.is_tracer(value) and all(
-        isinstance(number, classes) == isinstance(value, classes) for number in (1, 1.0, True)
-    )
+def _is_instance(value: Any, classes: Any) -> bool:
+    if type(value) is text.TextTracer:
+        return isinstance("", classes)
+    if not number.is_number(value):
+        return value.need() if values.is_host_number(value) else isinstance(value, classes)
+    found = {isinstance(case.value if case.sort.is_array else case.sort.sample(), classes) for case in value.cases}
+    return found.pop() if len(found) == 1 else value.keep_types_apart()
 
 
-def _with_rewritten_argument(at: At, transform: Callable, /, *args: object, **kwargs: object) -> object:
+def _power(base: Any, exponent: Any) -> object:
+    """`jnp.power`, which has a rule of its own for an exponent that is a Python int."""
+    is_whole = number.is_number(exponent) and all(case.cls is int for case in exponent.cases)
+    return jnp.asarray(base) ** exponent if is_whole else _array_call(jnp.power, base, exponent)
+
+
+_FORMS: dict[int, Callable] = {
+    **{id(each): functools.partial(scalars.convert, each) for each in (int, float)},
+    **{id(each): functools.partial(_quantifier, each) for each in (any, all)},
+    **{id(each): functools.partial(strings.made_by, each) for each in (str, repr, format)},
+    id(bool): lambda value=False: python_bool(truth(value)),
+    id(sum): stacking.total,
+    id(type): _type,
+    id(isinstance): _is_instance,
+    id(id): operators.identity,
+    id(operator.is_): operators.is_,
+    id(jnp.power): _power,
+    id(jax.named_scope): lambda name: jax.named_scope(text.without_values(name)),
+}
+
+
+def _with_rewritten_argument(at: At, transform: Callable, /, *args: Any, **kwargs: object) -> object:
     if args and callable(args[0]):
-        args = callee(at, args[0]), *args[1:]
+        args = handed.in_place_of(args[0], handed.is_marked(args[0]), functools.partial(callee, at)), *args[1:]
     return transform(*args, **kwargs)
 
 
-def _is_item_of_condition(method: types.MethodType) -> bool:
-    array = method.__self__
-    return values.is_tracer(array) and method == array.item and array.dtype == bool and not array.shape
-
-
-def _isolated_call(construct: Construct, function: Callable, /, *args: object, **kwargs: object) -> object:
+def _isolated_call(
+    construct: Construct, original: Callable, function: Callable, /, *args: object, **kwargs: object
+) -> object:
     def run() -> Exit:
-        return Exit("return", rewritten(function)(*args, **kwargs))
+        return Exit("return", function(*args, **kwargs))
 
-    return branching.resolve(branching.isolate(construct, run, Scope([function], (args, kwargs)))).value
-
-
-def append_converted(at: At, append: Callable, convert: Callable, value: object) -> object:
-    """`items.append(float(value))`."""
-    if not readings.can_wait(append, convert, value):
-        return callee(at, append)(callee(at, convert)(value))
-    session.current().monitor.has_readings = True
-    return append(readings.Reading(convert, value))  # type: ignore[arg-type]
+    return branching.resolve(branching.isolate(construct, run, Scope([original], (args, kwargs)))).value
 
 
 def callee_item(at: At, container: Any, key: object) -> Callable:
     """`functions[i](x)` as one switch."""
     position = position_in(at, container, key)
     if position is None:
-        return callee(at, container[key])
+        return callee(at, item(at, container, key))  # type: ignore[arg-type]
 
     def call(*args: object, **kwargs: object) -> object:
         def calling(function: Callable) -> Callable[[], object]:
@@ -156,13 +216,3 @@ def callee_item(at: At, container: Any, key: object) -> Callable:
         return switch(at, position, [calling(function) for function in container])
 
     return call
-
-
-def format_with(method: types.BuiltinMethodType, is_message: bool, *args: object, **kwargs: object) -> str:
-    """`text % args` or `text.format(args)`."""
-    if not is_message:
-        concrete((*args, *kwargs.values()) if len(args) != 1 else args[0])
-    elif any(map(values.is_tracer, jax.tree.leaves((args, kwargs)))):
-        swallowed.note_unanswered()
-        return f"{method.__self__} with {failures.TRACED}"
-    return method(*args, **kwargs)

@@ -1,53 +1,39 @@
-"""`raise`, `except` and `with`, and the values in messages."""
+"""`raise` and `except`, and the values in messages."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 
 import jax
 
-from jaxstable.capture import forms, values
+from jaxstable.capture import forms
 from jaxstable.flow import failures, session
 from jaxstable.flow.runtime.branches import Thunk
 from jaxstable.flow.session import Signal
 
 
-class _Placeholder:
-    """Shows in a message where a traced value would."""
-
-    def __format__(self, _: str) -> str:
-        return failures.TRACED
-
-    def __repr__(self) -> str:
-        return failures.TRACED
-
-
-def shown(value: Thunk, is_text: bool = True) -> object:
-    """A value in the message of an exception. Its path may never run, so tracing it must not fail."""
-    try:
-        result = value()
-    except jax.errors.JAXTypeError:
-        return _Placeholder()
-    return _Placeholder() if is_text and values.is_tracer(result) else result
-
-
-def written(value: object) -> object:
-    """A value in a line of output."""
-    if session.is_active() and (values.is_tracer(value) or values.is_host_number(value)):
-        session.current().monitor.note_shown()
-    return value
+def shown(message: Thunk) -> object:
+    """That of an exception, or a part of it. Its path may never run, so tracing it must not fail."""
+    if not session.is_active() or failures.may_be_caught():
+        return message()
+    with session.current().forgiving():
+        try:
+            return message()
+        except jax.errors.JAXTypeError:
+            pass
+    return failures.TRACED
 
 
 def exception(cls: object, make: Thunk) -> object:
     """What a `raise` raises. If making it needs traced values, a direct call makes it again with the real ones."""
-    try:
+    is_class = isinstance(cls, type) and issubclass(cls, BaseException)
+    if not is_class or not session.is_active() or failures.may_be_caught():
         return make()
-    except Exception as error:
-        if not (isinstance(cls, type) and issubclass(cls, BaseException)):
-            raise
-        if not (session.is_active() and failures.is_tracing_mistake(error)) or failures.may_be_caught():
-            raise
-    return forms.new_exception(cls, (failures.TRACED,), {})
+    with session.current().forgiving():
+        try:
+            return make()
+        except Exception as error:
+            if not failures.is_tracing_mistake(error):
+                raise
+    return forms.new_exception(cls, (failures.TRACED,), {})  # type: ignore[arg-type]
 
 
 def check_raised(raised: object) -> object:
@@ -68,19 +54,19 @@ def check_caught() -> None:
         raise error
 
 
-def context(manager: contextlib.AbstractContextManager) -> contextlib.AbstractContextManager:
-    """Nor must `contextlib.suppress`."""
-    return _suppressing(manager) if type(manager) is contextlib.suppress else manager
+class Context:
+    """Nor must a context manager."""
 
+    def __init__(self, manager: object) -> None:
+        cls = type(manager)
+        if not hasattr(cls, "__enter__") or not hasattr(cls, "__exit__"):
+            raise TypeError(f"'{cls.__name__}' object does not support the context manager protocol")
+        self._enter, self._exit = manager.__enter__, manager.__exit__  # type: ignore[attr-defined]
 
-@contextlib.contextmanager
-def _suppressing(manager: contextlib.suppress) -> Iterator[None]:
-    caught = None
-    with manager:
-        try:
-            yield
-        except BaseException as error:
-            caught = error
-            raise
-    if isinstance(caught, Signal) or (isinstance(caught, Exception) and failures.is_tracing_mistake(caught)):
-        raise caught
+    def __enter__(self) -> object:
+        return self._enter()
+
+    def __exit__(self, cls: type | None, error: BaseException | None, traceback: object) -> bool:
+        swallows = self._exit(cls, error, traceback)
+        is_ours = isinstance(error, Signal) or (isinstance(error, Exception) and failures.is_tracing_mistake(error))
+        return cls is not None and not is_ours and bool(swallows)

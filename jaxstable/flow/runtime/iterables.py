@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from jaxstable.capture import values
-from jaxstable.flow.runtime.scalars import as_python_int, look_up, truth
+from jaxstable.flow.numbers import bounds, cases, number
+from jaxstable.flow.numbers.bounds import Bounds
+from jaxstable.flow.runtime.scalars import as_python_int, bounds_of, extremum, is_integer, truth, within
 
-Integer: TypeAlias = int | jax.Array
+Integer: TypeAlias = Any  # an int, or a number that stands for one
 
 
 class Indexed:
@@ -47,10 +49,15 @@ def indexed(items: Any) -> Indexed | None:
         return items
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
-    is_array = (values.is_array(items) and type(items) is not jax.Ref) or values.is_numeric_numpy(items)
-    if is_array and items.ndim:
-        return Indexed(len(items), lambda n: look_up(items, n) if values.is_tracer(n) else items[n])
-    return None
+    is_numpy = type(items) is number.NumpyArray or (values.is_numeric_numpy(items) and cases.is_real(items))
+    if not (is_numpy or (values.is_array(items) and type(items) is not jax.Ref)) or not items.ndim:
+        return None
+
+    def row(position: Integer) -> object:
+        position = within(position, Bounds(0, len(items) - 1))
+        return number.item(items, position) if is_numpy and values.is_tracer(position) else items[position]
+
+    return Indexed(len(items), row)
 
 
 def iterable(function: Callable, *args: Any) -> object:
@@ -72,8 +79,19 @@ def _count(start: int = 0, step: int = 1) -> Indexed:
 
 
 def _range(start: Integer, stop: Integer, step: Integer) -> Indexed:
-    length = -((start - stop) // step)  # rounded up
-    return Indexed(max(length, 0) if isinstance(length, int) else length, lambda n: start + n * step)
+    is_plain = type(start) is type(step) is int and (start, step) == (0, 1)
+    length = stop if is_plain else -((start - stop) // step)  # rounded up
+
+    def item(position: Integer) -> Integer:
+        found = position if is_plain else start + position * step
+        if not values.is_tracer(found):
+            return found
+        if type(step) is not int:
+            return within(found, bounds.union([bounds_of(start), bounds_of(stop)]))
+        first, last = bounds_of(start), bounds_of(stop)
+        return within(found, Bounds(first.low, last.high - 1) if step > 0 else Bounds(last.low + 1, first.high))
+
+    return Indexed(max(length, 0) if type(length) is int else length, item)
 
 
 def _traced_range(start: Integer, stop: Integer, step: Integer = 1) -> Indexed:
@@ -83,11 +101,11 @@ def _traced_range(start: Integer, stop: Integer, step: Integer = 1) -> Indexed:
 
 
 def _as_bound(bound: Integer) -> Integer:
-    if not values.is_tracer(bound):
-        return bound
-    if bound.shape or not jnp.issubdtype(bound.dtype, jnp.integer):
+    if values.is_host_number(bound):
+        bound.need()
+    if values.is_tracer(bound) and not number.is_number(bound) and not is_integer(bound):
         raise TypeError("Only integer scalar arrays can be converted to a scalar index.")
-    return as_python_int(bound)
+    return as_python_int(bound) if is_integer(bound) else operator.index(bound)
 
 
 def _combine(function: Callable, parts: Sequence[Indexed], start: Integer = 0) -> Indexed | None:
@@ -98,5 +116,8 @@ def _combine(function: Callable, parts: Sequence[Indexed], start: Integer = 0) -
         length = first.length
         return None if length is None or len(parts) > 1 else Indexed(length, lambda n: first.item(length - 1 - n))
     lengths = [part.length for part in parts if part.length is not None]
-    shorter: Callable = jnp.minimum if any(map(values.is_tracer, lengths)) else min
-    return Indexed(functools.reduce(shorter, lengths) if lengths else None, lambda n: tuple(p.item(n) for p in parts))
+    return Indexed(functools.reduce(_shorter, lengths) if lengths else None, lambda n: tuple(p.item(n) for p in parts))
+
+
+def _shorter(left: Integer, right: Integer) -> Integer:
+    return extremum(min, left, right) if values.is_tracer(left) or values.is_tracer(right) else min(left, right)

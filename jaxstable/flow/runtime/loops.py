@@ -14,10 +14,10 @@ from jaxstable.flow.regions.branching import Block
 from jaxstable.flow.regions.choices import Choice, Ending
 from jaxstable.flow.regions.loop import Condition, Loop
 from jaxstable.flow.runtime import iterables
-from jaxstable.flow.runtime.branches import Thunk, and_, choose, nothing, or_
+from jaxstable.flow.runtime.branches import Thunk, both, choose, either, nothing
 from jaxstable.flow.runtime.calls import callee
 from jaxstable.flow.runtime.iterables import Indexed, Integer
-from jaxstable.flow.runtime.scalars import python_bool, truth
+from jaxstable.flow.runtime.scalars import opposite, python_bool, truth
 from jaxstable.flow.session import At, Construct
 
 _DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
@@ -52,8 +52,9 @@ def _by_position(loop: Loop, source: Indexed, body: Callable[[object], Ending]) 
 
     def step() -> Ending:
         nonlocal position
+        item = source.item(position)
         position += 1
-        return body(source.item(position - 1))
+        return body(item)
 
     length = source.length if type(source.length) is int else None
     return dataclasses.replace(
@@ -75,11 +76,17 @@ def _may_look_ahead(sources: Sequence[object], pending: Choice) -> bool:
 
 
 def fold(
-    at: At, function: Callable, items: Iterable, pairs: Callable[[Iterable], Iterable[tuple[Thunk, Thunk]]]
+    at: At,
+    function: Callable,
+    items: Iterable,
+    pairs: Callable[[Iterable], Iterable[tuple[Thunk, Thunk]]],
+    has_filter: bool,
 ) -> Any:
     """`function(element() for ... if keep())`, with one branch for each item instead of one path."""
     if isinstance(items, Iterator) or not (function is sum or function is any or function is all):
         return callee(at, function)(element() for keep, element in pairs(items) if keep())
+    if function is sum and not has_filter:
+        return callee(at, sum)([element() for _, element in pairs(items)])
     if function is sum:
         total = 0
         for keep, element in pairs(items):
@@ -89,7 +96,7 @@ def fold(
     result: Condition = if_empty
     for keep, element in pairs(items):
         test = functools.partial(_truth_if, at, keep, element, if_empty)
-        result = and_(at, result, test) if function is all else or_(at, result, test)
+        result = both(at, result, test) if function is all else either(at, result, test)
         if result is (not if_empty):  # which no later item can change
             break
     return python_bool(result)
@@ -100,4 +107,5 @@ def _add_if(at: At, total: Any, keep: Thunk, element: Thunk) -> Any:
 
 
 def _truth_if(at: At, keep: Thunk, element: Thunk, otherwise: bool) -> Condition:
-    return choose(at, keep(), lambda: truth(element()), lambda: otherwise)
+    is_kept, test = keep(), lambda: truth(element())
+    return either(at, opposite(is_kept), test) if otherwise else both(at, is_kept, test)

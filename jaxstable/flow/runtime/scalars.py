@@ -1,104 +1,158 @@
-"""Truth values, and tracers that stand where eager Python has a bool, an int or a float."""
+"""Truth values, and the conversions that give Python a number."""
 
-import operator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import values
-from jaxstable.compat import trace_caches, traces
-from jaxstable.errors import ControlFlowError
-from jaxstable.flow import failures, session
+from jaxstable.compat import trace_caches
+from jaxstable.flow import session
+from jaxstable.flow.lowering import devices
+from jaxstable.flow.numbers import cases, maths, number
+from jaxstable.flow.numbers.bounds import Bounds
+from jaxstable.flow.numbers.cases import Case, Condition
 from jaxstable.flow.regions import decisions, stand_ins
-from jaxstable.flow.regions.loop import Condition
-from jaxstable.flow.session import Construct, NeedsValue
+from jaxstable.flow.session import Construct
+from jaxstable.flow.text import TextTracer
+from jaxstable.programs import jaxprs
 from jaxstable.tracing import numbers
 
 _WHOLE_LINE = -1  # in place of a column, which the rewriter has not passed on
+_CONVERSIONS: dict[object, Callable[[Case], Case]] = {int: maths.as_int, float: maths.as_float}
 
 
-def truth(value: object) -> Condition:
+def truth(value: Any) -> Condition:
+    if number.is_number(value) and value.size == 1:
+        value = value.truth()
     if not values.is_tracer(value) or value.size != 1 or session.local.session is None:
         return bool(value)
     answer = decisions.known_answer(value)
     return decisions.as_condition(value) if answer is None else bool(answer)
 
 
-def python_bool(condition: Condition) -> Condition:
+def python_bool(condition: Condition) -> Any:
     """A traced condition where Python has a bool. If Python turns out to need that bool, it is replayed."""
     if not values.is_tracer(condition):
         return condition
     current, construct = session.current(), Construct(str(origins.user_site()), _WHOLE_LINE)
-    if construct in current.precautions.keeps_numbers:
+    if construct in current.precautions.keeps_numbers or not session.is_active():
         return bool(condition)
-    own = condition & True  # a tracer of its own, since the original may stand for an array
-    current.python_numbers[id(own)] = own
     current.tracing_numbers.setdefault(construct, False)
-    return own
+    return number.made_of([Case(bool, condition, Bounds(0, 1))])
 
 
 def opposite(condition: Condition) -> Condition:
     return not condition if isinstance(condition, bool) else ~condition
 
 
-def not_(condition: Condition) -> Condition:
+def not_(condition: Condition) -> Any:
     return python_bool(opposite(condition))
 
 
-def is_python_bool(value: object) -> bool:
-    current = session.local.session
-    if current is None or id(value) not in current.python_numbers:
-        return type(value) is bool
-    tracer = current.python_numbers[id(value)]
-    return tracer.dtype == bool and not tracer.shape
+def is_integer(value: object) -> bool:
+    """Whether it is traced, and Python would take it as an index."""
+    if not values.is_tracer(value) or value.shape:
+        return False
+    found = number.cases_of(value)
+    return found is not None and all(case.cls is bool or case.sort.dtype.kind in "iu" for case in found)
 
 
-def as_python_int(value: jax.Array) -> jax.Array:
-    return traces.set_weak_type(jnp.reshape(value, ()), jnp.result_type(int), True)
+def as_python_int(value: object) -> Any:
+    """`operator.index(value)`, for one that `is_integer`."""
+    return number.compute(lambda case: [maths.as_int(case)], None, value) if values.is_tracer(value) else value
 
 
-def look_up(table: Any, position: object) -> jax.Array:
-    """An item of an array, at a traced position. Of a NumPy array, eager Python would get a NumPy value."""
-    session.current().has_narrowed |= values.is_numeric_numpy(table)
-    return jnp.asarray(table)[position]
-
-
-def as_number(value: object) -> object:
-    """Python's bools add and invert as integers; JAX's do not."""
-    return as_python_int(value) if values.is_tracer(value) and is_python_bool(value) else value
-
-
-def arithmetic(name: str, left: object, right: object) -> object:
-    if is_python_bool(left) and is_python_bool(right):
-        left, right = as_number(left), as_number(right)
-    return getattr(operator, name)(left, right)
-
-
-def _may_be_python_int(value: object) -> bool:
-    if not values.is_tracer(value):
-        return type(value) in (int, bool)
-    return session.current().may_be_python_number(value) and not jnp.issubdtype(value.dtype, jnp.inexact)
-
-
-def exponent(base: object, value: Any, is_negation: bool = False) -> object:
-    """To Python, an int to a negative power is a float. JAX would make it 0."""
-    is_traced = values.is_tracer(base) or values.is_tracer(value)
-    if not (is_traced and session.is_active() and _may_be_python_int(base) and _may_be_python_int(value)):
+def within(value: Any, known: Bounds) -> Any:
+    """The same int, which is known to have these bounds here."""
+    if not number.is_number(value):
         return value
+    return number.made_of([case._replace(bounds=case.bounds.clipped(known)) for case in value.cases], value.origin)
+
+
+def bounds_of(integer: Any) -> Bounds:
+    return integer.cases[0].bounds.plain if number.is_number(integer) else Bounds.of(integer)
+
+
+def extremum(function: Callable, left: object, right: object) -> Any:
+    """`min` or `max` of two Python numbers of one type, with its bounds. None for any others."""
+    found = [case for each in (left, right) for case in number.cases_of(each) or ()]
+    if len(found) != 2 or found[0].cls is not found[1].cls or found[0].cls not in (int, float):
+        return None
+
+    def exactly(first: Case, second: Case) -> list[Case]:
+        is_better = cases.ufunc("greater" if function is max else "less", first.sort.dtype, second, first)
+        low, high = (function(ends) for ends in zip(first.bounds[:2], second.bounds[:2]))
+        known = Bounds(low, high) if first.bounds.is_finite or not Bounds(low, high).is_finite else Bounds(low)
+        return [first.giving(first.cls, jax.lax.select_n(is_better, first.value, second.value), known)]
+
+    return number.compute(exactly, None, left, right)
+
+
+# Conversions
+
+
+def _can_read(value: Any, is_as_float: bool) -> bool:
+    """Whether a program can convert this scalar as Python would."""
     if not values.is_tracer(value):
-        return float(value) if value < 0 else value
-    if is_negation:
-        return _as_weak(value, float)
-    problem = f"{origins.user_site()}: an int is raised to a traced power that is negative. Make the base a float."
-    failures.abort_if(value < 0, ControlFlowError(problem))
-    return as_number(value)
+        return not np.ndim(value) and number.cases_of(value) is not None
+    found = None if type(value) is TextTracer else number.cases_of(value)
+    arrays = [case for case in found or () if case.sort.is_array]
+    if found is None or (arrays and (jaxprs.varying_axes(value) or devices.untyped_axes())):
+        return False
+    if is_as_float and any(case.is_float for case in arrays):
+        current = session.current()
+        current.reads_floats = True
+        return current.monitor.may_read_floats
+    return True
 
 
-def power(base: Any, value: object, is_negation: bool = False) -> object:
-    return base ** exponent(base, value, is_negation)
+def convert(cls: type, *args: Any, **kwargs: object) -> object:
+    """`int` or `float`."""
+    if len(args) != 1 or kwargs:
+        return cls(*args, **kwargs)
+    if not values.is_tracer(value := args[0]):
+        return numbers.apply(cls, value)
+    return (
+        number.converted(_CONVERSIONS[cls], value) if not value.shape and _can_read(value, cls is float) else cls(value)
+    )
+
+
+def item_of(array: Any, *args: object) -> object:
+    can_read = not args and array.size == 1 and _can_read(array, is_as_float=False)
+    return number.converted(maths.item, array) if can_read else array.item(*args)
+
+
+def apply_math(function: Callable, *args: Any, **kwargs: Any) -> object:
+    """A function of `math`."""
+    name = function.__name__
+    if not any(map(values.is_tracer, args)):
+        return function(*args, **kwargs) if kwargs else numbers.apply(function, *args)
+    if function is math.isclose and len(args) == 2:
+        return _is_close(*(convert(float, each) for each in args), **kwargs)
+    are_scalars = all(
+        values.is_jax_value(each) and not jax.typeof(0 if type(each) is int else each).shape for each in args
+    )
+    if kwargs or not are_scalars or not maths.can_apply(name, len(args)) or not all(_can_read(x, True) for x in args):
+        return function(*args, **kwargs)
+
+    def exactly(*operands: Case) -> Case:
+        return maths.apply(name, *operands)
+
+    has_array = any(case.sort.is_array for each in args for case in number.cases_of(each) or ())
+    return number.converted(exactly, *args) if has_array else number.compute(lambda *x: [exactly(*x)], None, *args)
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> object:
+    gap = abs(a - b)
+    is_near = (gap <= abs(rel_tol * a)) | (gap <= abs(rel_tol * b)) | (gap <= abs_tol)
+    return (a == b) | (is_near & (abs(a) != math.inf) & (abs(b) != math.inf))
+
+
+# Being looked at
 
 
 def check_update(value: object) -> None:
@@ -108,9 +162,11 @@ def check_update(value: object) -> None:
         return
     if stand_in := stand_ins.find(value):
         stand_ins.give_up(stand_in)
-    current = session.local.session
-    if current is not None and current.questions is not None and (node := current.questions.numpy_argument(value)):
+    current, given = session.local.session, value.input if number.is_number(value) else value
+    if current is not None and current.questions is not None and (node := current.questions.numpy_argument(given)):
         current.monitor.note_write_in_place(f"`{node.label}`")
+    elif current is not None and type(value) is number.NumpyArray:
+        current.monitor.note_write_in_place("that a traced value has chosen or computed")
 
 
 def store_into(container: object) -> object:
@@ -121,36 +177,9 @@ def store_into(container: object) -> object:
     return container
 
 
-def converted_number(cls: type, *args: object, **kwargs: object) -> object:
-    """`int` or `float`, with no need for the value where only the type of a number changes."""
-    if len(args) != 1 or kwargs:
-        return cls(*args, **kwargs)
-    if not values.is_tracer(value := args[0]) or value.shape:
-        return numbers.apply(cls, value)
-    if value.dtype == bool:
-        flag = python_bool(value)
-        return cls(flag) if isinstance(flag, bool) else _as_weak(flag, cls)
-    is_exact = jnp.issubdtype(value.dtype, jnp.integer) or (cls is float and jnp.issubdtype(value.dtype, jnp.floating))
-    return _as_weak(value, cls) if is_exact and session.current().may_be_python_number(value) else cls(value)
-
-
-def _as_weak(value: jax.Array, cls: type) -> jax.Array:
-    return traces.set_weak_type(jax.lax.stop_gradient(value), jnp.result_type(cls), True)
-
-
-def concrete(value: Any) -> object:
-    """A value, or a tuple of values, whose type or text Python is about to look at."""
-    current = session.local.session
-    for each in value if type(value) is tuple else (value,):
-        if current is not None and current.may_be_python_number(each):
-            raise NeedsValue(
-                f"{origins.user_site()}: Python needs the type or text of a number that depends on a traced "
-                "condition. Compute with it only through arithmetic and JAX functions."
-            )
-    return value
-
-
 def subject(value: object) -> object:
-    """What a `match` with class patterns looks at. They test types at any depth."""
-    concrete(tuple(jax.tree.leaves(value)))
+    """What a `match` with patterns for types, `True` or `False` looks at. They test those at any depth."""
+    for leaf in jax.tree.leaves(value):
+        if number.is_number(leaf) or type(leaf) is TextTracer:
+            leaf.need()
     return value
