@@ -56,7 +56,7 @@ class FixedForm:
 Form = MutableForm | FixedForm
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Instance(MutableForm):
     """A list, dict, cell or instance of a plain class."""
 
@@ -83,7 +83,7 @@ class Instance(MutableForm):
         return super().filler(steps)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Namespace(MutableForm):
     """A copy of some globals, alone or as a module. Its parts are only the entries that differ."""
 
@@ -102,7 +102,7 @@ class Namespace(MutableForm):
             objects.write(made, step, part)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FrozenInstance(FixedForm):
     """A tuple, frozenset or partial, or an instance of a subclass."""
 
@@ -127,7 +127,7 @@ class FrozenInstance(FixedForm):
         return super().maker(steps)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Function(FixedForm):
     """A function. A part at `GLOBALS`, if there is one, takes the place of `namespace`."""
 
@@ -151,7 +151,7 @@ class Function(FixedForm):
         return function
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Remade(FixedForm):
     """One of `layouts.COMPOSITES`, with the options of `model`."""
 
@@ -164,7 +164,7 @@ class Remade(FixedForm):
         return remake(self.model, *parts)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PytreeNode(FixedForm):
     """What JAX's rule for the class makes of the first part, its metadata, and the others, its children."""
 
@@ -178,7 +178,7 @@ class PytreeNode(FixedForm):
         return self._unflatten(parts[0], parts[1:])
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Buffer(FixedForm):
     """A new copy of a NumPy array. It has no parts."""
 
@@ -188,7 +188,7 @@ class Buffer(FixedForm):
         return self.saved.copy()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Raised(FixedForm):
     """An exception with the cause and traceback of `model`. Its parts are its `args` and attributes."""
 

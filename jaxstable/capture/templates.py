@@ -6,7 +6,7 @@ of each. `building.Builder` runs them.
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jaxstable.capture import forms
 from jaxstable.capture.objects import Contents
@@ -46,8 +46,7 @@ Part: TypeAlias = Const | Leaf | Given | New
 Parts: TypeAlias = dict[Step, Part]
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Write:
+class Write(NamedTuple):
     """A change to an object that exists already. Each of `steps` gets its part, or is deleted if it has none."""
 
     target: Const | Given
@@ -55,16 +54,14 @@ class Write:
     parts: Parts
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Append:
+class Append(NamedTuple):
     """New items for a list or deque that exists already, however long it is by now."""
 
     target: Const | Given
     parts: Parts
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Template:
+class Template(NamedTuple):
     """A build makes the writes, in order, and then the result."""
 
     result: Part

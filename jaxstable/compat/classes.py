@@ -86,6 +86,10 @@ class ExactTracer(DeferredTracer):
 
     __slots__ = ()
 
+    def need(self) -> NoReturn:
+        """Report that only the real number will do."""
+        raise NotImplementedError
+
 
 def _is_asked_by(function: str) -> bool:
     """Whether that is the first function on the stack that does more than pass the question on."""

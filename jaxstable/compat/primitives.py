@@ -11,6 +11,8 @@ CUSTOM_JVP = "custom_jvp_call"
 CUSTOM_VJP = "custom_vjp_call"
 CUSTOM_VMAP = "custom_vmap_call"
 PURE_CALLBACK = "pure_callback"
+INTEGER_POWER = "integer_pow"
+MULTIPLY = "mul"
 REDUCE = "reduce"
 ROUND = "round"
 SELECT = "select_n"
@@ -25,6 +27,11 @@ REDUCTIONS = frozenset({REDUCE, "reduce_window", "scatter"})
 MOVE_DATA = frozenset({"convert_element_type", "broadcast_in_dim", "reshape", VARY, "stage", "reshard"})
 # No operator or builtin of Python makes these, so what comes out of one is an array in eager Python too.
 ONLY_FOR_ARRAYS = frozenset({"cos", "sin", "tanh", "exp", "log", "log1p", "sqrt", "rsqrt", "logistic", "random_seed"})
+NEVER_NEGATIVE = frozenset({"abs", "square", "exp", "sqrt", "logistic"})
+# What these make of floats that are not negative is not negative either.
+KEEP_SIGN = frozenset({
+    "add", MULTIPLY, "max", "min", "reduce_sum", "reduce_max", "reduce_min", "convert_element_type", "reshape", "squeeze",
+})  # fmt: skip
 ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "convert_element_type": "cast"}  # by NumPy's names
 REF_LIFETIME = frozenset({NEW_REF, "empty_ref", "free_ref", "accum_grad_in_ref"})
 # These name a mesh axis, but no device waits for another.

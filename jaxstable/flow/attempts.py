@@ -24,6 +24,7 @@ from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.runtime import handed
 from jaxstable.flow.session import (
     Abandon,
+    BetterOnHost,
     Construct,
     DevicesDisagree,
     Limits,
@@ -234,7 +235,7 @@ def _is_hopeless(error: BaseException) -> bool:
     questions = swallowed.current()
     if questions is None or isinstance(error, NeedsValue | DevicesDisagree):
         return False
-    if isinstance(error, TouchesWorld):
+    if isinstance(error, TouchesWorld | BetterOnHost):
         return True
     # With a concrete value, a branch might not come to that line.
     is_about_flow = isinstance(error, Refusal | RecursionError) or depends_on_data(error)

@@ -19,7 +19,7 @@ from jaxstable import loading, origins
 from jaxstable.capture import generators, values
 from jaxstable.capture.snapshot import Kind, Snapshot
 from jaxstable.compat import traces
-from jaxstable.flow import session, world
+from jaxstable.flow import session, type_tests, world
 from jaxstable.flow.session import TouchesWorld
 from jaxstable.flow.world import Touch
 
@@ -42,10 +42,12 @@ class Monitor:
         self.has_host = has_host
         self.is_piece = is_piece
         self.may_read_floats = True  # under eager `grad` only the host knows whether `float(x)` raises
+        self.has_read_arrays = False  # with that, or with `int`, `item` or `math`
         self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
         self.has_let_through = False  # something that a direct call would have done on the host
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
         self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
+        self._checks_types = snapshot is not None and type_tests.may_be_reached(snapshot)
         modules = () if snapshot is None else snapshot.library_modules
         self._may_draw = any(module.startswith(("numpy.random", "scipy.stats")) for module in modules)
 
@@ -104,7 +106,7 @@ class Monitor:
         # NumPy's generator is compiled code, whose calls Python does not report.
         state = generators.state_of(np.random) if self._may_draw else None
         try:
-            with _profiling(self._on_event) if self._must_watch else contextlib.nullcontext():
+            with _profiling(self._on_event) if self._must_watch or self._checks_types else contextlib.nullcontext():
                 yield
         finally:
             if state is not None and generators.state_of(np.random) != state:
@@ -112,6 +114,14 @@ class Monitor:
                 self._stop(reason_for(Touch.INPUT, "numpy.random"))
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if (
+            event == "call"
+            and self._checks_types
+            and _is_watched(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+        ):
+            type_tests.check(frame)
+        if not self._must_watch:
+            return
         caller = frame if event == "c_call" else frame.f_back if event == "call" else None
         if caller is None or not _is_watched(caller.f_code.co_filename, caller.f_globals.get("__name__", "")):
             return

@@ -7,47 +7,47 @@ from jaxstable.flow.session import Construct
 from jaxstable.tracing.driver import Correction
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KeepNumbers(Correction):
     """At just these constructs, never turn a Python number into a tracer."""
 
     constructs: frozenset[Construct]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KeepTypes(Correction):
     """At these constructs, never merge numbers or arrays of different types."""
 
     constructs: frozenset[Construct]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MergeObjects(Correction):
     """There is no host, and replay has failed. So merge even objects that equal only themselves, and watch them."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KeepObjects(Correction):
     """At this construct, never merge two objects into one."""
 
     construct: Construct
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ReplayArms(Correction):
     """Never merge the arms of this branch."""
 
     construct: Construct
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IsolateCalls(Correction):
     """Join the paths of each call on these lines where it returns."""
 
     lines: frozenset[str]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RollLoop(Correction):
     """Make this loop a `while_loop` from its first iteration. Without `is_on`, never try that again."""
 
@@ -55,21 +55,21 @@ class RollLoop(Correction):
     is_on: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RollEarly(Correction):
     """This `while` has turned out to be long, so roll it after its first iteration."""
 
     construct: Construct
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class UnrollLoops(Correction):
     """Never roll these loops just because they are long."""
 
     constructs: frozenset[Construct]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RewriteHanded(Correction):
     """Rewrite the function with this code where the call on this line hands it to a library."""
 

@@ -47,7 +47,7 @@ class Route:
 def _is_same(check: _Check, other: _Check | None) -> bool:
     if isinstance(check, plan.HasType) and isinstance(other, plan.HasType):
         return check.expected.get() is other.expected.get()
-    return check == other
+    return type(check) is type(other) and check == other
 
 
 def _checks(snapshot: Snapshot) -> Iterator[_Check]:

@@ -64,6 +64,10 @@ class TouchesWorld(NeedsHost):
     """The next call would have had an effect, or read one. Its path may be taken whatever is concrete now."""
 
 
+class BetterOnHost(NeedsHost):
+    """One program might be found, but the search is not worth its time."""
+
+
 class DevicesDisagree(Refusal):
     """Host steps would not help either, as the host takes one path for all devices."""
 
@@ -103,6 +107,7 @@ class Session:
         self.raising_branches = 0  # how many so far had an arm that raises
         self.journal: Journal | None = None  # of all that the function's caller can see
         self.written_before_raising: set[tuple] = set()  # in those objects, as `journal.places` gives them
+        self.may_trace_again = True  # unless that would use up an iterator
         self.has_branched = False  # on a traced condition
         self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
@@ -125,6 +130,11 @@ class Session:
     def current_path(self) -> "Path":
         assert self.path is not None
         return self.path
+
+    @property
+    def prefers_host(self) -> bool:
+        """Whether a loop that does not roll at once should go there. One that reads its arrays is most likely meant to."""
+        return self.monitor.has_host and self.monitor.has_read_arrays
 
     def owns_current_trace(self) -> bool:
         """Whether no `jit`, `scan` or `vmap` has begun since the current path did."""

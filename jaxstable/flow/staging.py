@@ -60,7 +60,7 @@ class FlowTrial(Trial):
         self._tells_objects_apart = traced.has_kept_identity and len(traced.endings) > 1
         if len(traced.endings) > 1 and mode == "device":
             raise ControlFlowError(f'{traced.difference} {failures.ONE_SHAPE}, or use mode="auto".')
-        selector = traced.index
+        selector = traced.which
         if traced.code is not None:
             selector = jnp.where(traced.code != 0, -traced.code, 0 if selector is None else selector)
         if selector is None and mode != "host" and not traced.has_unbounded_loop:

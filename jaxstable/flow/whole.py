@@ -71,6 +71,12 @@ class WholeTrial(FlowTrial):
             raise ControlFlowError(
                 f"{definition}: the function writes, has other effects and may raise. Move the check outside it."
             )
+        # Under `jax.jit` such a function fails, so no user counts on effects that happen only when it is traced.
+        if self.monitor.has_read_arrays and (self.monitor.held or recording.effects.has_standing_writes):
+            raise ControlFlowError(
+                f"{definition}: the function reads the value of an array, and prints or stores a constant, which one "
+                "program would do only once. Move that outside it."
+            )
         for node, state, problem in _restless_states(traced):
             self._habits.states[node.source].add(state)
             if len(self._habits.states[node.source]) >= _TRACES_OF_A_HABIT:

@@ -1,7 +1,6 @@
 """Turns a plan into functions that run its checks. To read one, pass it to `inspect.getsource`."""
 
 import builtins
-import dataclasses
 import functools
 import itertools
 import linecache
@@ -91,8 +90,7 @@ _HELPERS = {
 _serial = itertools.count()
 
 
-@dataclasses.dataclass(frozen=True)
-class DirectForm:
+class DirectForm(NamedTuple):
     """A whole call in one Python frame: the checks, the program and the count of calls.
 
     It leaves the trace context and the types of arguments to the program, as JAX's dispatch checks those anyway. It is
@@ -117,8 +115,7 @@ class FrameLayout(NamedTuple):
     stop: int  # what the frame is told once the piece has run
 
 
-@dataclasses.dataclass(frozen=True)
-class Guard:
+class Guard(NamedTuple):
     """The generated forms of one plan."""
 
     # `check(fun, args, kwargs, then)` returns a `Miss`, or else `then(*operands)`.

@@ -4,12 +4,11 @@ To add a kind of check, define it here, emit it in `build`, and give it a case i
 end in `assert_never`, so mypy reports a case that is missing.
 """
 
-import dataclasses
 import enum
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -22,8 +21,7 @@ from jaxstable.compat.pytrees import Flatten
 from jaxstable.guards.comparisons import SmallArray
 
 
-@dataclasses.dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     """One particular object. A class or function that may be made again is held weakly, so that it can die."""
 
     holder: Any
@@ -49,28 +47,24 @@ class Identity:
 # Checks of the surroundings of a call
 
 
-@dataclasses.dataclass(frozen=True)
-class SameContext:
+class SameContext(NamedTuple):
     """JAX's trace context, and its default kind of random key."""
 
     context: tuple
     prng_impl: str
 
 
-@dataclasses.dataclass(frozen=True)
-class AtTopLevel:
+class AtTopLevel(NamedTuple):
     """No transformation is running."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Holds:
+class Holds(NamedTuple):
     """A function with an importable name, which looks at the running transformations, gives True."""
 
     condition: Callable[[], bool]
 
 
-@dataclasses.dataclass(frozen=True)
-class SameFlags:
+class SameFlags(NamedTuple):
     """A library's live table of settings has these values, and with `is_whole` no others."""
 
     table: Mapping[str, object]
@@ -78,16 +72,14 @@ class SameFlags:
     is_whole: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class ThreadStateIsDefault:
+class ThreadStateIsDefault(NamedTuple):
     """`read()` gives None. Where the `signs` hold, it need not be called."""
 
     read: Callable[[], object]
     signs: DefaultSigns | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Distinct:
+class Distinct(NamedTuple):
     """These sources hold `count` different objects. Two that have become one would behave differently."""
 
     sources: tuple[Source, ...]
@@ -97,32 +89,28 @@ class Distinct:
 # Checks of one value
 
 
-@dataclasses.dataclass(frozen=True)
-class SameObject:
+class SameObject(NamedTuple):
     """It is this very object."""
 
     source: Source
     expected: Identity
 
 
-@dataclasses.dataclass(frozen=True)
-class HeldByProgram:
+class HeldByProgram(NamedTuple):
     """It is the very object that a callback or derivative rule of the program will read."""
 
     source: Source
     expected: object
 
 
-@dataclasses.dataclass(frozen=True)
-class SameAs:
+class SameAs(NamedTuple):
     """It is the object that is at an earlier source too."""
 
     source: Source
     earlier: Source
 
 
-@dataclasses.dataclass(frozen=True)
-class SameValue:
+class SameValue(NamedTuple):
     """It is a constant that no code can tell from `expected`, or from one of the `equivalents`."""
 
     source: Source
@@ -130,39 +118,34 @@ class SameValue:
     equivalents: tuple[object, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class IsAbsent:
+class IsAbsent(NamedTuple):
     """There is no such attribute, item or variable."""
 
     source: Source
     in_plain_dict: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class HasType:
+class HasType(NamedTuple):
     """Its class is exactly this."""
 
     source: Source
     expected: Identity
 
 
-@dataclasses.dataclass(frozen=True)
-class SameCode:
+class SameCode(NamedTuple):
     """It is a function with equal code."""
 
     source: Source
     expected: CodeType
 
 
-@dataclasses.dataclass(frozen=True)
-class BoundToParent:
+class BoundToParent(NamedTuple):
     """It is a method of the object from which it was read."""
 
     source: Source
 
 
-@dataclasses.dataclass(frozen=True)
-class SameOptions:
+class SameOptions(NamedTuple):
     """`read(value)` is equal to `expected`, as for the options of a jitted function."""
 
     source: Source
@@ -173,8 +156,7 @@ class SameOptions:
 # Checks of the shape of a container. Its parts have checks of their own
 
 
-@dataclasses.dataclass(frozen=True)
-class HasLength:
+class HasLength(NamedTuple):
     """A sequence or set has this many items. `base` is the built-in class to ask, if its own is a subclass."""
 
     source: Source
@@ -182,8 +164,7 @@ class HasLength:
     base: type | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class HasKeys:
+class HasKeys(NamedTuple):
     """A mapping has these keys in this order, and its values are at `steps`.
 
     `keys` is None if they are not constants, and so have a source of their own. `base` is as for `HasLength`.
@@ -195,16 +176,14 @@ class HasKeys:
     base: type[dict] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class HasKeySet:
+class HasKeySet(NamedTuple):
     """A dict has these keys in any order, as is enough for JAX, which sorts them."""
 
     source: Source
     keys: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class HasAttributes:
+class HasAttributes(NamedTuple):
     """The `__dict__` of an instance has these names, in this order if `is_ordered`."""
 
     source: Source
@@ -213,16 +192,14 @@ class HasAttributes:
     overrides_getattribute: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class HasMembers:
+class HasMembers(NamedTuple):
     """The `__dict__` of a class has this many entries."""
 
     source: Source
     count: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Flattens:
+class Flattens(NamedTuple):
     """A registered pytree node has this many children."""
 
     source: Source
@@ -233,8 +210,7 @@ class Flattens:
 # Checks of a whole container of constants
 
 
-@dataclasses.dataclass(frozen=True)
-class SameItems:
+class SameItems(NamedTuple):
     """A list, set or dict holds the same constants in the same order. Only a dict has `keys`."""
 
     source: Source
@@ -242,8 +218,7 @@ class SameItems:
     items: tuple
 
 
-@dataclasses.dataclass(frozen=True)
-class EqualTable:
+class EqualTable(NamedTuple):
     """A dict of a library's, for which `==` is strict enough."""
 
     source: Source
@@ -253,8 +228,7 @@ class EqualTable:
 # Checks of inputs of the program, which may take any value of their type
 
 
-@dataclasses.dataclass(frozen=True)
-class ArrayOfType:
+class ArrayOfType(NamedTuple):
     """An array with this abstract value. `cls` and `key_type` describe the one that was traced, for a quick check."""
 
     source: Source
@@ -266,8 +240,7 @@ class ArrayOfType:
     refuses_wide: bool = False  # but 64-bit NumPy data will not
 
 
-@dataclasses.dataclass(frozen=True)
-class NumpyOfType:
+class NumpyOfType(NamedTuple):
     """A NumPy array with this shape and dtype, or as an argument any array with this abstract value."""
 
     source: Source
@@ -277,8 +250,7 @@ class NumpyOfType:
     refuses_wide: bool = False  # other than 64-bit NumPy data
 
 
-@dataclasses.dataclass(frozen=True)
-class ScalarOfType:
+class ScalarOfType(NamedTuple):
     """A scalar of this class, or with `accepts_arrays` any array with this abstract value."""
 
     source: Source
@@ -290,16 +262,14 @@ class ScalarOfType:
 # Checks of arrays whose contents are part of the program
 
 
-@dataclasses.dataclass(frozen=True)
-class SameBuffer:
+class SameBuffer(NamedTuple):
     """A NumPy array with the same type and bytes as this copy."""
 
     source: Source
     saved: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class SameArray:
+class SameArray(NamedTuple):
     """The same JAX array or, if it is small enough for `contents` to be kept, one that is just like it."""
 
     source: Source
@@ -319,8 +289,7 @@ ArrayCheck: TypeAlias = ArrayOfType | NumpyOfType | ScalarOfType | SameBuffer | 
 Check: TypeAlias = SurroundingsCheck | ValueCheck | ContainerCheck | ArrayCheck
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """What must hold for a call to be like one that was traced.
 
     The checks run in order. Those of an object come before those of its parts, so that reading a part never runs code
@@ -334,15 +303,13 @@ class Plan:
 # What a guard hands to the program once its checks have passed
 
 
-@dataclasses.dataclass(frozen=True)
-class CopyOf:
+class CopyOf(NamedTuple):
     """A copy of the NumPy array at a source. The CPU would share the caller's, which may change during the run."""
 
     source: Source
 
 
-@dataclasses.dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """An array that the entry keeps."""
 
     array: jax.Array
@@ -354,8 +321,7 @@ Operand: TypeAlias = Source | CopyOf | Stored
 # What the direct form of a guard does with the program's outputs, where that is simple
 
 
-@dataclasses.dataclass(frozen=True)
-class Store:
+class Store(NamedTuple):
     """One output goes into the `__dict__` of the object at a source."""
 
     source: Source
@@ -363,8 +329,7 @@ class Store:
     output: int
 
 
-@dataclasses.dataclass(frozen=True)
-class AttributeWrites:
+class AttributeWrites(NamedTuple):
     """All the writes of a call, and which output is its result. Without one, the result is None."""
 
     stores: Sequence[Store]

@@ -1,7 +1,6 @@
 """One trace of a call, with a chosen set of its values replaced by stand-ins."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,8 +31,7 @@ class Replaced(NamedTuple):
     numbers: Sequence[Node]
 
 
-@dataclasses.dataclass(frozen=True)
-class Recording:
+class Recording(NamedTuple):
     """A trace that raised nothing, though it may yet be wrong."""
 
     jaxpr: ClosedJaxpr

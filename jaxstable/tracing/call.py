@@ -1,9 +1,9 @@
 """Traces a call with as many of its values abstract as it allows."""
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,8 +24,7 @@ from jaxstable.tracing.review import ChooseValues, EvaluateConstants, Review, Wa
 from jaxstable.tracing.search import Narrowing, Widening
 
 
-@dataclasses.dataclass(frozen=True)
-class TracedCall:
+class TracedCall(NamedTuple):
     """A recording that has passed every check."""
 
     request: Request

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Correction:
     """What the next attempt must do differently. Each subclass is one kind of change, and is plain data."""
 

@@ -24,6 +24,7 @@ NUMBER_TYPES = (int, float, np.int32, np.int64, np.float32, np.float64)
 # Beyond these, such as in a Python loop over the number, a retrace is the simpler way.
 _MAX_FORMULAS = 256
 _MAX_FORMULA_SIZE = 64
+_CALL_JAX_FOR_THE_USER = ("jaxstable.flow.runtime.calls", "jaxstable.flow.runtime.stacking")
 _ASKED_OF_ANY_OPERAND = ("__array_priority__", "__array_ufunc__")  # by NumPy's operators
 
 
@@ -126,7 +127,7 @@ class HostNumber(NumberTracer):
             if not origins.is_jax_file(filename):
                 break
             inside_jax.append(frame)
-        if origins.is_own_file(filename):
+        if origins.is_own_file(filename) and not (inside_jax and frame.f_globals["__name__"] in _CALL_JAX_FOR_THE_USER):
             return
         if not inside_jax:
             self.need()

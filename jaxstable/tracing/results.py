@@ -1,7 +1,7 @@
 """What a traced function returned and wrote, as outputs of the program and templates for the rest."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.tree_util import PyTreeDef
@@ -18,8 +18,7 @@ from jaxstable.tracing.transform import Policy, Shardings, Staged
 _NOTHING = Const(None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Results:
+class Results(NamedTuple):
     """How the outputs of a program become the result of a call.
 
     The outputs are plain pytrees, which are the leaves of each template. The program returns a tuple of them, or if

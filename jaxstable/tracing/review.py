@@ -20,21 +20,21 @@ from jaxstable.tracing.search import Concrete
 _MAX_NAMES_IN_REASON = 3
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ChooseValues(Correction):
     """Leave just these values concrete."""
 
     concrete: Concrete
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class EvaluateConstants(ChooseValues):
     """The same, and start or stop computing at once whatever does not depend on a tracer."""
 
     is_on: bool
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class WalkAgain(Correction):
     """Start from a new snapshot, with what the history has been told."""
 

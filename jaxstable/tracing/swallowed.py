@@ -47,6 +47,7 @@ class Questions:
         self._evaluates_early = request.snapshot.evaluates_early
         self._arrays_stay_traced = request.transform.is_piece  # as a shorter piece is better than one for each value
         self._outer = outer
+        self._may_be_steered = any(self._could_be_concrete(node, True) for node in tracers)
 
     def note(self, tracer: jax.Array, is_for_text: bool) -> bool:
         """Returns whether another attempt will have the value."""
@@ -88,7 +89,7 @@ class Questions:
 
     def note_branch(self, condition: jax.Array) -> None:
         behind = []
-        for origin in tracer_hooks.origins_of(condition):
+        for origin in tracer_hooks.origins_of(condition) if self._may_be_steered else ():
             node = self._inputs.get(id(origin))
             if node is None or not self._could_be_concrete(node, origin is condition):
                 return

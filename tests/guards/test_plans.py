@@ -436,7 +436,7 @@ def written_in_place():
 
 
 def test_every_kind_of_check_has_a_case():
-    defined = {cls for cls in vars(plan).values() if dataclasses.is_dataclass(cls)}
+    defined = {cls for cls in vars(plan).values() if hasattr(cls, "__match_args__") and cls.__module__ == plan.__name__}
     no_checks = {plan.Identity, plan.Plan, plan.CopyOf, plan.Stored, plan.Store, plan.AttributeWrites}
     assert {case.values[0] for case in CASES} == set(typing.get_args(plan.Check)) == defined - no_checks
 
@@ -446,7 +446,7 @@ def first_to_fail(guard_plan, attempted):
     checks, low, high = guard_plan.checks, 0, len(guard_plan.checks)
     while high - low > 1:
         middle = (low + high) // 2
-        if passes(dataclasses.replace(guard_plan, checks=checks[:middle]), attempted):
+        if passes(guard_plan._replace(checks=checks[:middle]), attempted):
             low = middle
         else:
             high = middle

@@ -66,7 +66,7 @@ def snapshot_of_branch(functions: Iterable[object], data: object, budget: int) -
     for position, function in enumerate(functions):
         walk.add_root(sources.start(sources.ROOT, f"code{position}"), function, CALLED, "")
     walk.add_root(sources.start(sources.ROOT, "data"), data, WHOLE, "an argument")
-    walk.add_root(sources.start(sources.ROOT, "running"), rules.running_objects(), WHOLE, "the running module")
+    walk.add_root(sources.start(sources.ROOT, "running"), tuple(rules.running_objects()), WHOLE, "the running module")
     follow.finish(walk)
     return walk.snapshot
 

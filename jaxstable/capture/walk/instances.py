@@ -75,6 +75,8 @@ def _is_at_an_end(step: Step, usage: Usage) -> bool:
 def _use_ends(walk: Walk, node: Node, usage: Usage) -> None:
     """A list that is appended to, or read at fixed positions. A long loop can then stack what it appends."""
     _read_whole(walk, node)
+    if Step(ATTR, "append") in usage.parts:
+        node.note_write(ALL_ITEMS)
     if node.positions is not None:
         node.positions += tuple(step.key for step in usage.parts if step.how == ITEM)
 

@@ -35,7 +35,9 @@ def apply(kernel: str, options: tuple[Hashable, ...], *operands: jax.Array) -> j
 
 def _settled(value: jax.Array) -> jax.Array:
     """XLA would fuse a product into a sum, or regroup a sum, and so round otherwise than Python. This hides it."""
-    return lax.select(value == value, value, jnp.full_like(value, np.nan)) if value.dtype.kind == "f" else value
+    if value.dtype.kind != "f":
+        return value
+    return lax.select(lax.eq(value, value), value, lax.full_like(value, np.nan))
 
 
 def _divide(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -66,6 +68,10 @@ def _logarithm(base: int, value: jax.Array) -> jax.Array:
     return jnp.where(jnp.power(jnp.full_like(value, base), whole) == value, whole, result)
 
 
+_OF_LAX: dict[str, Callable] = {
+    "add": lax.add, "subtract": lax.sub, "multiply": lax.mul, "sqrt": lax.sqrt, "less": lax.lt, "less_equal": lax.le,
+    "greater": lax.gt, "greater_equal": lax.ge, "equal": lax.eq, "not_equal": lax.ne,
+}  # fmt: skip
 _OWN_UFUNCS: dict[str, Callable] = {
     "divide": _divide,
     "remainder": _remainder,
@@ -82,6 +88,13 @@ def _ufunc(name: str, dtype: np.dtype, *operands: jax.Array) -> jax.Array:
     """The NumPy function of that name, on operands that are cast to `dtype`."""
     function = _OWN_UFUNCS.get(name) or getattr(jnp, name)
     return _settled(function(*(each.astype(dtype) for each in operands)))
+
+
+def _python(name: str, dtype: np.dtype, *operands: jax.Array) -> jax.Array:
+    """The same for scalars. Those of `lax` are quicker to trace."""
+    if name not in _OF_LAX:
+        return _ufunc(name, dtype, *operands)
+    return _settled(_OF_LAX[name](*(lax.convert_element_type(each, dtype) for each in operands)))
 
 
 def _method(name: str, dtype: np.dtype, args: tuple, keywords: tuple, array: jax.Array) -> jax.Array:
@@ -120,12 +133,16 @@ def _round_to_digits(digits: int, value: jax.Array) -> jax.Array:
 
 
 _KERNELS: dict[str, Callable] = {
-    "python": _ufunc,
+    "python": _python,
     "numpy": _ufunc,
     "method": _method,
-    "cast": lambda dtype, value: value.astype(dtype),
-    "float": lambda value: value.astype(np.float64),  # which JAX refuses for a value that is being differentiated
-    "input": lambda narrow, exact: exact.astype(exact.dtype),  # so that the trace shows which input it comes from
+    "cast": lambda dtype, value: lax.convert_element_type(value, dtype),
+    "float": lambda value: lax.convert_element_type(
+        value, np.float64
+    ),  # which JAX refuses for a value that is being differentiated
+    "input": lambda narrow, exact: lax.convert_element_type(
+        exact, exact.dtype
+    ),  # so that the trace shows which input it comes from
     "bits": lambda value: lax.bitcast_convert_type(value, np.uint32),
     "overflows": _overflows,
     "outside": _outside,
@@ -148,9 +165,13 @@ def _function(kernel: str, options: tuple, mapped: tuple) -> Callable:
 
 @contextlib.contextmanager
 def in_64_bits() -> Iterator[None]:
-    with fresh.suspended(), jax.enable_x64(True):
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            yield
+    with (
+        fresh.suspended(),
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 @functools.lru_cache(1024)

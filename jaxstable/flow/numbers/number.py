@@ -17,7 +17,7 @@ from jaxstable.capture import values
 from jaxstable.compat import functions, traces
 from jaxstable.compat.classes import Aval, ExactTracer
 from jaxstable.flow import failures, session
-from jaxstable.flow.numbers import cases, maths, numpy_data, operations
+from jaxstable.flow.numbers import array_bounds, cases, maths, numpy_data, operations
 from jaxstable.flow.numbers.bounds import Bounds
 from jaxstable.flow.numbers.cases import Case
 from jaxstable.flow.numbers.operations import Cases, TypesDiffer
@@ -48,6 +48,9 @@ class Origin(NamedTuple):
         return cls(any(each.is_converted for each in found), any(each.is_from_data for each in found), mixed_at)
 
 
+_PLAIN = Origin()
+
+
 class Number(ExactTracer):
     """To JAX, the array that it makes of such a number. To other code, the number, as far as that needs no value.
 
@@ -57,7 +60,7 @@ class Number(ExactTracer):
     __slots__ = ("_cases", "_staged", "input", "origin")
 
     def __init__(
-        self, found: Cases | Callable[[], Cases], origin: Origin = Origin(), given: jax.Array | None = None
+        self, found: Cases | Callable[[], Cases], origin: Origin = _PLAIN, given: jax.Array | None = None
     ) -> None:
         """For an argument, `given` is the input of the trace, and the cases are staged only if they are used."""
         self._cases = found
@@ -268,7 +271,7 @@ def is_number(value: object) -> TypeGuard[Number]:
     return type(value) is Number or type(value) is NumpyArray
 
 
-def made_of(found: Cases, origin: Origin = Origin()) -> Any:
+def made_of(found: Cases, origin: Origin = _PLAIN) -> Any:
     """A number, or else a plain array."""
     if len(found) == 1 and found[0].sort.is_array:
         return found[0].value
@@ -302,7 +305,7 @@ def cases_of(value: Any) -> Cases | None:
         is_real = type(value) not in (jax.Ref, TextTracer) and any(
             jnp.issubdtype(value.dtype, each) for each in _REAL_DTYPES
         )
-        return [Case(jax.Array, value, Bounds.of_dtype(value.dtype))] if is_real else None
+        return [Case(jax.Array, value, array_bounds.of(value))] if is_real else None
     found = cases.constant(value)
     return None if found is None else [found]
 
@@ -334,6 +337,7 @@ def converted(convert: Callable[..., Case], *operands: Any) -> Any:
     questions = swallowed.current()
     arrays = [each for each in operands if values.is_tracer(each) and not is_number(each)]
     is_from_data = any(questions is None or not questions.could_answer(each) for each in arrays)
+    session.current().monitor.has_read_arrays |= bool(arrays)
     result = compute(lambda *choice: [convert(*choice)], None, *operands)
     result.origin = result.origin._replace(is_converted=True, is_from_data=result.origin.is_from_data or is_from_data)
     return result

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import jax
 
@@ -26,13 +27,12 @@ from jaxstable.flow.session import Construct, DevicesDisagree, Refusal
 from jaxstable.programs import jaxprs
 
 
-@dataclasses.dataclass(frozen=True)
-class TracedFunction:
+class TracedFunction(NamedTuple):
     """What a function with control flow has left in the current trace."""
 
     # Each makes its writes and gives its result. Several if the paths cannot be merged, and none if all raise.
     endings: list[Callable[[], object]]
-    index: jax.Array | None  # chooses among several endings
+    which: jax.Array | None  # chooses among several endings
     code: jax.Array | None  # nonzero if a path raised
     failures: list[Failure]
     difference: str  # between the endings
@@ -118,6 +118,7 @@ def _region_of(call: Call, rewritten: Callable, copied_arguments: Collection[int
 
     scope = Scope([call.fun], (call.args, call.kwargs))
     scope.is_whole_function = True
+    session.current().may_trace_again = scope.snapshot.consumable is None
     if scope.snapshot.consumable and not session.current().precautions.is_first_attempt:
         raise Refusal(
             f"{origins.user_site()}: this function must be traced more than once, and that would use up "

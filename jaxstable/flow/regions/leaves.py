@@ -88,9 +88,9 @@ class Leaves:
         by_sort = [{case.sort: case for case in each} for each in cases]
         sorts = sorted({sort for each in by_sort for sort in each}, key=lambda sort: sort.cls.__name__)
         is_mixed, are_pythons = len(sorts) > 1, all(sort.cls in (int, float) for sort in sorts)
-        if is_mixed and self._construct in session.current().precautions.keeps_types and len(parts) > 1:
-            if any(each.keys() != by_sort[0].keys() for each in by_sort):
-                raise mismatches.about(label, "has one type on one path and another type on another")
+        keeps_types = self._construct in session.current().precautions.keeps_types
+        if keeps_types and any(each.keys() != by_sort[0].keys() for each in by_sort):
+            raise mismatches.about(label, "has one type on one path and another type on another")
         has_two_dtypes = len({sort.cls for sort in sorts}) < len(sorts)
         if has_two_dtypes or (not are_pythons and leaf_types.common_type(originals) is None):
             raise mismatches.between_values(label, parts)

@@ -1,7 +1,7 @@
 """A Python loop, as the stages of `loops` and `rolling` see it."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from jaxstable.flow import session
 from jaxstable.flow.numbers.cases import Condition
@@ -15,8 +15,7 @@ from jaxstable.flow.session import Construct
 DONE = Exit("done")  # the test failed, so `else` runs
 
 
-@dataclasses.dataclass(frozen=True)
-class Loop:
+class Loop(NamedTuple):
     """A `while`, or a `for` with its position kept in a variable of `test` and `body`."""
 
     construct: Construct

@@ -1,22 +1,22 @@
 """Python loops: run as Python until a traced value decides whether they go on, and then rolled if that is possible."""
 
-import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
 
+from jaxstable.capture.sources import ALL_ITEMS
 from jaxstable.compat import traces
 from jaxstable.flow import budget, session
 from jaxstable.flow.paths import NEXT
 from jaxstable.flow.precautions import RollEarly, RollLoop, UnrollLoops
-from jaxstable.flow.regions import branching, decisions
+from jaxstable.flow.regions import branching, decisions, mismatches
 from jaxstable.flow.regions.branching import Block
 from jaxstable.flow.regions.choices import Choice, Ending, kinds_of
 from jaxstable.flow.regions.loop import DONE, Condition, Loop
 from jaxstable.flow.regions.rolling import CannotRoll, Rolling
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.session import Abandon, Construct, Refusal
+from jaxstable.flow.session import Abandon, BetterOnHost, Construct, Refusal
 
 _MAX_PEELED = 2
 _MAX_RAISING = 8  # iterations that may raise, after which that counts as a traced exit
@@ -52,6 +52,9 @@ class _Meter:
         self._iterations = 0
         self._equations = traces.equation_count(self._session.current_path.trace) if self._session else 0
         self._at_start = self._equations, self._session.iterations if self._session else 0
+
+    def is_most_of_trace(self) -> bool:
+        return self._equations > 2 * self._at_start[0]
 
     def is_long(self, length: int | None, count: int) -> bool:
         """Whether unrolling the loop would make a large program, as far as `count` iterations show."""
@@ -99,9 +102,21 @@ class _Progress:
         self._decision_count = len(self._path.decisions)
         self._replayed += 1
         construct = self._loop.construct
+        if self._replayed > 1 and session.current().prefers_host:
+            raise _cannot_compile(construct, self._path.decisions[-1].difference or "each iteration adds a path")
         if self._replayed == _MAX_REPLAYED and construct not in session.current().precautions.rolled:
             reason = f"each iteration of the loop at {construct.where} adds a path"
             raise Abandon(RollLoop(reason, construct, is_on=True))
+
+    def spare_first_iteration(self) -> None:
+        """After `error = inf`, only the first test is Python's. To trace again costs less than to compile it twice."""
+        current, construct = self._session, self._loop.construct
+        if current is None or self._path is None or self._path.parent is not None or self._loop.length is not None:
+            return
+        if construct not in current.precautions.rolled and current.may_trace_again and self._meter.is_most_of_trace():
+            raise Abandon(
+                RollLoop(f"only the first test of the loop at {construct.where} is Python's", construct, True)
+            )
 
     def must_roll(self, count: int) -> bool:
         if self._session is None:
@@ -119,6 +134,8 @@ class _Progress:
         """Whether the loop is long, and has not yet shown that it must be unrolled."""
         current, loop = self._session, self._loop
         if current is None or self._path is None or loop.is_endless or self._tries >= _MAX_PEELED:
+            return False
+        if not current.may_trace_again:  # as it would have to, if the loop did not roll
             return False
         precautions = current.precautions
         if loop.construct in precautions.unrolled | precautions.keeps_numbers or loop.construct in precautions.replayed:
@@ -157,6 +174,8 @@ def run(loop: Loop) -> Ending:
     while True:
         progress.note_iteration()
         go = loop.test()
+        if type(go) is not bool and count == 1:
+            progress.spare_first_iteration()
         if type(go) is not bool or progress.must_roll(count):
             return _run_traced(loop, go, count)
         if not go:
@@ -185,7 +204,7 @@ def run_unrolled(
     for count, item in enumerate(items):
         meter.note_iteration()
         block = functools.partial(body, item)
-        step = dataclasses.replace(loop, body=block, reaches=[*loop.reaches, block])
+        step = loop._replace(body=block, reaches=[*loop.reaches, block])
         if isinstance(ending, Choice):
             # After this many, Python itself is unlikely to leave the loop early.
             items_left = operator.length_hint(items) if count > _MAX_UNROLLED_OF_UNKNOWN_LENGTH else 0
@@ -220,6 +239,8 @@ def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside:
     if not isinstance(go, bool):
         decisions.note_branch(go, construct.where)
     scope = Scope([*loop.reaches, loop.test, loop.body])
+    if session.current().prefers_host and (label := _appended_list(scope)) is not None:
+        raise _cannot_compile(construct, f"`{label}` grows")
     difference = scope.snapshot.obstacle or "Python needs the value of a number that changes in it"
     difference = precautions.replayed.get(construct, difference)
     if not scope.snapshot.obstacle and construct not in {*precautions.keeps_numbers, *precautions.replayed}:
@@ -228,6 +249,8 @@ def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside:
                 return Rolling(loop, scope, go, count, outside).run()
         except CannotRoll as error:
             difference = str(error)
+            if session.current().prefers_host and isinstance(error.__cause__, mismatches.OtherSize):
+                raise _cannot_compile(construct, difference) from None
         if peeled < _MAX_PEELED:
             # A variable often gets its lasting type, or its first value, in the first iteration.
             def rest() -> Ending:
@@ -240,8 +263,16 @@ def _run_traced(loop: Loop, go: Condition, count: int, peeled: int = 0, outside:
     return _run_without_rolling(loop, go, scope, difference)
 
 
+def _appended_list(scope: Scope) -> str | None:
+    """The label of one that the code appends to, and never shortens."""
+    found = (node for node in scope.snapshot.nodes if type(node.value) is list and ALL_ITEMS in node.written)
+    return next((node.label for node in found if node.positions is not None), None)
+
+
 def _run_without_rolling(loop: Loop, go: Condition, scope: Scope, difference: str) -> Ending:
     precautions, construct = session.current().precautions, loop.construct
+    if session.current().prefers_host and construct not in precautions.keeps_numbers:
+        raise _cannot_compile(construct, difference)
     if precautions.rolled.get(construct):
         raise Abandon(RollLoop(f"the loop at {construct.where} cannot be rolled", construct, is_on=False))
     if go is True:
@@ -281,7 +312,7 @@ def _by_replay(loop: Loop) -> Ending:
 
 def _cannot_compile(construct: Construct, difference: str) -> Refusal:
     between_iterations = difference.replace("on one path", "before an iteration").replace("on another", "after it")
-    return Refusal(
+    return (BetterOnHost if session.current().prefers_host else Refusal)(
         f"{construct.where}: a traced value decides how long this loop runs, so one iteration must serve for all, but "
         f"{between_iterations}. Keep the shapes and types of its variables fixed, for example by filling a "
         "preallocated array."

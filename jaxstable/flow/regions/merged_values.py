@@ -41,7 +41,7 @@ class MergedValue(FixedForm):
         raise NotImplementedError
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class MergedNumber(MergedValue):
     """Its lists have an item for each case. A loop sets `bounds` and `value` to what it has found."""
 
@@ -52,6 +52,7 @@ class MergedNumber(MergedValue):
     origin: Origin
     audience: Audience
     value: object = MISSING  # if Python knows it after all
+    only_case: int | None = None  # the position of the one that a loop must have left
 
     def outline(self) -> Hashable:
         return tuple(self.sorts)
@@ -60,6 +61,8 @@ class MergedNumber(MergedValue):
         if self.value is not MISSING:
             return self.value
         layout = handover.Layout(tuple(sort.cls for sort in self.sorts), tuple(self.bounds))
+        if self.only_case is not None:
+            return number.made_of([layout.cases(leaves)[self.only_case]._replace(when=True)], self.origin)
         if self.audience is Audience.TRACE:
             return number.made_of(layout.cases(leaves), self.origin)
         if self.audience is Audience.OUTER_TRACE or any(map(may_differ_by_device, leaves)):
@@ -71,7 +74,7 @@ def may_differ_by_device(leaf: Any) -> bool:
     return not isinstance(leaf, Later) and bool(jaxprs.varying_axes(leaf) or devices.untyped_axes())
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class MergedStack(MergedValue):
     """All the rows of a stack, which is the only leaf."""
 
@@ -88,7 +91,7 @@ class MergedStack(MergedValue):
         return rows.of(stack) if self.audience is Audience.TRACE else list(stack)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class MergedRow(MergedValue):
     """One of those."""
 
@@ -102,7 +105,7 @@ class MergedRow(MergedValue):
         return Later(operator.getitem, found, self.position) if type(found) is Later else found[self.position]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class MergedText(MergedValue):
     """One that every path has made in the same way."""
 

@@ -17,9 +17,13 @@ class Mismatch(Exception):
     """Some outcomes have no common structure. The text is a clause about "one path" and "another"."""
 
 
-def about(label: str, complaint: str) -> Mismatch:
+class OtherSize(Mismatch):
+    """A list has more items on one path."""
+
+
+def about(label: str, complaint: str, cls: type[Mismatch] = Mismatch) -> Mismatch:
     subject = label if label.startswith(RESULT) else f"`{label}`"
-    return Mismatch(f"{subject} {complaint}")
+    return cls(f"{subject} {complaint}")
 
 
 def between_values(label: str, parts: Sequence[Part]) -> Mismatch:
@@ -37,7 +41,8 @@ def between_contents(label: str, first: Parts, other: Parts, holder: object) -> 
             return f"of length {len(parts)}"
         return f"made of {[step.key for step in parts]!r:.100}"
 
-    return about(label, f"is {describe(first)} on one path and {describe(other)} on another")
+    cls = OtherSize if type(holder) is list else Mismatch
+    return about(label, f"is {describe(first)} on one path and {describe(other)} on another", cls)
 
 
 def label_of_part(label: str, step: Step) -> str:

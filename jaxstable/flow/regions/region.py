@@ -116,7 +116,9 @@ class Region:
                 path.jaxpr = jaxprs.trace(traced)
         finally:
             self._session.path = path.parent
-        self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns), len(self.scope.snapshot.nodes))
+        # The walk is shared by the arms of a long chain, and each then reads only what the journal watches.
+        watched = self.scope.snapshot.nodes if len(self.paths) <= 2 else self.scope.journal.records
+        self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns), len(watched))
 
     def _record(self, path: Path) -> None:
         questions = self._session.questions

@@ -154,7 +154,7 @@ class Rolling:
             appends = Appends.take_from(outcomes, merge) if self._is_by_choice else None
             groups = self._group(outcomes, merge)
         except Mismatch as mismatch:
-            raise CannotRoll(str(mismatch)) from None
+            raise CannotRoll(str(mismatch)) from mismatch
         self._carry = groups.merges[0]
         self._carry_columns = self._carry.columns()
         if previous is None or previous.outline() != self._carry.outline():
@@ -232,6 +232,9 @@ class Rolling:
             written, frozenset(carry.varying), self._counters.by_label, self._is_by_choice
         )
         self._counters.conclude(groups.merges)
+        for form, _ in carry.leaves.numbers if self._always_starts and self._bound() != 0 else ():
+            left = [position for position, seen in enumerate(form.seen) if seen.keys() - self._seeds]
+            form.only_case = left[0] if len(left) == 1 else None
         outputs = [column.convert(None) for column in stable.columns]
         outputs[groups.first_leaves] = initial
         first = while_program.LoopState(go=initial[0], code=failures.as_array(0), outputs=outputs)

@@ -11,7 +11,7 @@ from jaxstable.flow.session import RUNTIME
 # These stay as they are around their rewritten blocks, so a branch inside one is settled on the spot.
 Enclosing = ast.Try | ast.TryStar | ast.With | ast.Match
 BLOCK_FIELDS = ("body", "orelse", "finalbody")
-_MAX_NESTED_EXITS = 20  # more early exits than this follow one another instead, to spare the stack
+_MAX_NESTED_EXITS = 20  # more early exits than this follow one another instead, as each level costs more
 
 
 def _exits(nodes: Iterable[ast.AST], in_loop: bool = False) -> Iterator[bool]:
@@ -71,12 +71,14 @@ class Normalizer:
 
     def block(self, statements: Statements, depth: int = 0) -> Statements:
         statements = [each for statement in statements for each in self._without_match(statement)]
+        exits = itertools.islice(filter(can_exit, statements), _MAX_NESTED_EXITS + 1)
+        may_nest = depth + len(list(exits)) <= _MAX_NESTED_EXITS
         for position, statement in enumerate(statements):
             rest = statements[position + 1 :]
             ends = _open_ends(statement) if rest and isinstance(statement, ast.If) and can_exit(statement) else []
             if len(ends) == 1:
                 becomes_elif = not ends[0] and isinstance(rest[0], ast.If)
-                if becomes_elif or depth < _MAX_NESTED_EXITS:
+                if becomes_elif or may_nest:
                     ends[0].extend(rest)
                     self._blocks_inside(statement, depth if becomes_elif else depth + 1)
                     return statements[: position + 1]

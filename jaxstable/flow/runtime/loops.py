@@ -1,6 +1,5 @@
 """`while`, `for`, and generator expressions that are summed or tested."""
 
-import dataclasses
 import functools
 import gc
 import types
@@ -57,8 +56,8 @@ def _by_position(loop: Loop, source: Indexed, body: Callable[[object], Ending]) 
         return body(item)
 
     length = source.length if type(source.length) is int else None
-    return dataclasses.replace(
-        loop, test=test, body=step, reaches=[body, test, step], is_endless=source.length is None, length=length
+    return loop._replace(
+        test=test, body=step, reaches=[body, test, step], is_endless=source.length is None, length=length
     )
 
 

@@ -24,7 +24,7 @@ _CONTAINERS = (tuple, list, dict, collections.deque)
 _MAX_DEPTH = 20
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Calling(FixedForm):
     """What a function gives for the parts."""
 
