@@ -141,6 +141,7 @@ class Definition(NamedTuple):
     name: str
     params: Mapping[str, Any]
     operands: Sequence[Any]
+    is_function: bool  # of its operands, with one result
 
 
 def definition_of(value: Any) -> tuple[Any, Definition | None]:
@@ -148,4 +149,6 @@ def definition_of(value: Any) -> tuple[Any, Definition | None]:
     while type(value) is DynamicJaxprTracer and value.parent is None and (const := value.get_const()) is not None:
         value = const
     eqn = value.parent if type(value) is DynamicJaxprTracer else None
-    return value, None if eqn is None else Definition(eqn.primitive.name, eqn.params, eqn.in_tracers)
+    if eqn is None:
+        return value, None
+    return value, Definition(eqn.primitive.name, eqn.params, eqn.in_tracers, len(eqn.outvars) == 1 and not eqn.effects)

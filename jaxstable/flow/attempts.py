@@ -75,6 +75,7 @@ class Attempts:
         except (Refusal, Exception) as error:
             if (correction := _other_way(current, error)) is not None:
                 self._search = None
+                self._budget.refill()
                 return correction
             if monitor.is_piece and not devices.manual_axes():  # it is better cut than searched
                 self.is_hopeless = current.questions is None or not current.questions.asked

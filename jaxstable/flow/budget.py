@@ -37,7 +37,7 @@ class Budget:
         self._spent.clear()
 
     def refill(self) -> None:
-        """After an attempt that succeeded, and may have to be made again."""
+        """After an attempt that succeeded and may have to be made again, or before one that goes another way."""
         self._left = self._whole
 
     def charge_path(self, construct: Construct, equations: int, values_in_reach: int) -> None:

@@ -196,7 +196,7 @@ def _caller_like(frame: FrameType) -> Callable:
     own = _call.__code__.replace(co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=first_line)
     # Only what `warnings` reads, as a program may keep this function.
     namespace = {"__name__": frame.f_globals.get("__name__"), _REGISTRY: frame.f_globals.setdefault(_REGISTRY, {})}
-    return types.FunctionType(own, namespace)
+    return types.FunctionType(own, {**namespace, "__builtins__": frame.f_builtins})
 
 
 @contextlib.contextmanager

@@ -34,7 +34,8 @@ class TextTracer(DeferredTracer):
         return object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
-        return self.preview if origins.is_own_file(sys._getframe(1).f_code.co_filename) else self.need()
+        is_for_a_message = sys._getframe(1).f_globals["__name__"] == "jaxstable.flow.failures"
+        return self.preview if is_for_a_message else self.need()
 
     def __add__(self, other: object) -> Any:
         return _concatenated(self, other)

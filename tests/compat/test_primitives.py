@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jaxstable.compat import primitives
+from jaxstable.flow.numbers import kernels
 
 X = jnp.arange(4.0)
 MESH = Mesh(np.array(jax.devices()), ("i",))
@@ -28,7 +29,7 @@ def real_names():
 @pytest.mark.parametrize("constant", CONSTANTS)
 def test_each_name_is_that_of_a_real_primitive(constant, real_names):
     value = CONSTANTS[constant]
-    missing = ({value} if isinstance(value, str) else value) - real_names
+    missing = ({value} if isinstance(value, str) else set(value)) - real_names
     assert missing <= {name for name in SUFFIXED_ON_OLDER_VERSIONS if f"{name}_p" in real_names}
 
 
@@ -63,7 +64,8 @@ MAKERS = {
     "REDUCE": lambda x: lax.reduce(x, 0.0, lambda a, b: a + b, (0,)),
     "ROUND": lambda x: round(x[0]),
     "SELECT": lambda x: lax.select_n(x > 0, x, -x),
-    "DIVIDE": lambda x: x / 2,
+    "INTEGER_POWER": lambda x: x**2,
+    "EXACT": lambda x: kernels.apply("float", (), x),
     "MULTIPLY": lambda x: x * 2,
     "NEW_REF": lambda x: jax.new_ref(x)[...],
     "PERMUTE": mapped(lambda x: lax.ppermute(x, "i", [(0, 1)]), P("i")),

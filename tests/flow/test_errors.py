@@ -161,7 +161,7 @@ def test_python_needing_a_loop_counter_is_explained():
     def function(x):
         step = 1
         while x < 9:
-            x, step = x + math.sqrt(step), step + 1
+            x, step = x + math.gamma(step), step + 1
         return x
 
     assert place(function, "while") in "".join(error_of(one_program(function), ONE).__notes__)
@@ -192,10 +192,10 @@ def recurses(x):
 
 
 def nests(x):
-    def body(carry, _):
-        return (carry if carry > 0 else -carry), None
+    def size(value):
+        return value if value > 0 else -value
 
-    return jax.lax.scan(body, x, length=2)[0]
+    return jax.vmap(functools.lru_cache(0)(size))(x[None])
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def nests(x):
         (grows, "while x", ["`history`", "preallocated"]),
         (logs, "if x", ["SEEN", "call it outside jit"]),
         (recurses, "return", ["as a loop"]),
-        (nests, "if carry", ["Decorate `body`"]),
+        (nests, "if value", ["Decorate `size`"]),
     ],
 )
 def test_a_refusal_names_the_line_the_difference_and_the_remedy(function, line, words):
@@ -268,7 +268,7 @@ def test_an_ambiguous_condition_raises_as_in_eager_python():
 
 def test_conversion_to_python_names_the_line():
     def shrink(x):
-        while float(x) > 0.1:
+        while x.tolist() > 0.1:
             x = x / 2
         return x
 

@@ -231,7 +231,7 @@ def history_in_one_piece(x, log):
 @case
 def aliases(x, log):
     same, table = log, {"z": work(x)}
-    table["a"] = float(table["z"][0])
+    table["a"] = table["z"][0].tolist()
     same.append(table)
     table["m"] = work(table["z"])
     return same is log, log[-1] is table

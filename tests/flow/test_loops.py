@@ -414,8 +414,9 @@ def test_negative_power_of_an_int_is_never_zero():
         return 10**exponent
 
     assert scale(jnp.float32(1)) == 100
+    assert scale(jnp.float32(-1)) == 0.1
     with pytest.raises(ControlFlowError, match="Make the base a float"):
-        scale(jnp.float32(-1))
+        cond_dispatch(scale.__wrapped__, mode="device")(jnp.float32(-1))
 
 
 def test_negative_power_of_an_item_or_attribute():

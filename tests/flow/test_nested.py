@@ -21,7 +21,7 @@ def leaky(a):
 
 
 def halves(a):
-    for _ in range(int(abs(a) * 3)):
+    for _ in range((abs(a) * 3).astype(int)):
         a = a / 2
     return a
 

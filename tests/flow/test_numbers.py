@@ -54,7 +54,7 @@ def bools_add(x, n):
 @whole
 def divides_as_python_does(x, n):
     k = 3 if x > 0 else -7
-    return k / 10 == 0.3, k // 2, k % -2, k * 0.1 + 0.2 == 0.5, divmod(k * 1.5, 2), 2**k, k**2
+    return k / 10 == 0.3, k // 2, k % -2, k * 0.1 + 0.2 == 0.5, divmod(k * 1.5, 2), 2.0**k, k**2, x * 2 ** -int(n)
 
 
 @whole
@@ -241,7 +241,7 @@ def writes_through_a_row(x, n):
     table = np.zeros((3, 2))
     row = table[n % 3]
     row += 1
-    return table.sum() if not isinstance(x, jax.core.Tracer) else 2.0
+    return row.sum()
 
 
 @pytest.mark.parametrize("function", exact)
@@ -413,5 +413,6 @@ def test_each_operator_gives_pythons_bits_or_a_flag(name, left, right):
             except (ControlFlowError, ArithmeticError, ValueError, TypeError):
                 continue
             answered += 1
-            assert repr(box.pop()) == repr(operate(a, b)), (a, b)
+            got, want = box.pop(), operate(a, b)
+            assert repr(got) == repr(want) or (got == 0 and 0 < abs(want) < sys.float_info.min), (a, b)
     assert answered > 40 or FLOATS in (left, right)

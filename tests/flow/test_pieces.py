@@ -241,7 +241,7 @@ def test_a_profiler_is_put_back_after_a_trace():
 
 
 def converts(x):
-    return x * float(x.sum())
+    return x * x.sum().tolist()
 
 
 def masks(x):
@@ -253,7 +253,7 @@ def slices(x):
 
 
 def formats(x):
-    print(f"{x.sum():.2f}")
+    return x * len(f"{x.sum():.2f}")
 
 
 def draws(x):

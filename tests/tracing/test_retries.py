@@ -191,12 +191,13 @@ def test_only_the_needed_scalar_becomes_static(wrap, function):
 
 
 @needs_n
-def test_a_new_value_of_a_scalar_that_is_known_to_be_needed_takes_one_run(wrap, function):
+def test_a_new_value_of_a_scalar_that_is_known_to_be_needed_takes_at_most_one_run(wrap, function):
     fast = wrap(function)
     fast(X, 3, 1, 0.5)
     with python_calls(function.__name__) as runs:
-        fast(X, 3, 2, 0.5)
-    assert len(runs) == 1
+        result = fast(X, 3, 2, 0.5)
+    assert len(runs) <= 1  # none where only its type is needed, which cond_dispatch knows
+    assert_close(result, function(X, 3, 2, 0.5))
 
 
 def test_a_key_that_is_really_missing_is_reported_by_its_value(wrap):

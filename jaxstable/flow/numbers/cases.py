@@ -180,11 +180,16 @@ def outside(case: Case, allowed: Bounds) -> jax.Array:
     return kernels.apply("outside", allowed[:2], case.value)
 
 
+def exact_in(dtype: np.dtype) -> Bounds:
+    """The ints that a float of this dtype holds without rounding."""
+    limit = 2 ** (jnp.finfo(dtype).nmant + 1)
+    return Bounds(-limit, limit)
+
+
 def require_exact_as(case: Case, dtype: np.dtype) -> None:
     """For an int that becomes a float of this dtype."""
-    limit = 2 ** (jnp.finfo(dtype).nmant + 1)
-    if case.cls is int and not case.bounds.is_within(Bounds(-limit, limit)):
-        is_rounded = outside(case, Bounds(-limit, limit))
+    if case.cls is int and not case.bounds.is_within(exact_in(dtype)):
+        is_rounded = outside(case, exact_in(dtype))
         cannot_show_if(case, is_rounded, f"an int has more digits than a {dtype}", "Keep it smaller, or use floats.")
 
 

@@ -59,6 +59,8 @@ def narrowed(found: Sequence[Case]) -> jax.Array:
     common = operations.narrow_type(found)
     for case in found:
         allowed = cases.allowed_as(case.sort, common.dtype)
+        if case.cls is int and jnp.issubdtype(common.dtype, jnp.floating):
+            allowed = cases.exact_in(common.dtype)
         if not case.bounds.is_within(allowed):
             failed = jnp.asarray(cases.both(case.when, cases.outside(case, allowed)))
             failures.raise_at_run_time(failed.astype(jnp.int32), [failures.Failure(cases.too_large(common.dtype))])

@@ -33,6 +33,8 @@ def stand_in(node: Node, tracer: jax.Array, ledger: Ledger) -> Any:
                 return [Case(int, kernels.apply("cast", (DTYPES[int],), tracer), Bounds.of_dtype(tracer.dtype))]
             exact: Any = ledger.exact_value(node)
             known = Bounds.of_dtype(np.asarray(value).dtype)
-            return [Case(cls, exact if tracer.ndim else kernels.apply("input", (), tracer, exact), known)]
+            if tracer.ndim:  # which can never be concrete, and is too large to pass twice
+                return [Case(cls, kernels.apply("cast", (exact.dtype,), exact), known)]
+            return [Case(cls, kernels.apply("input", (), tracer, exact), known)]
 
     return (NumpyArray if tracer.ndim else Number)(load, given=tracer)

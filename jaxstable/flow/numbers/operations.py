@@ -28,9 +28,13 @@ class TypesDiffer(Exception):
 def narrow_type(operand: Cases) -> jax.ShapeDtypeStruct:
     """Of the one array that stands for these cases."""
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(*map(_narrow_type, operand))
+        dtype = jnp.result_type(*(map(_for_promotion, operand)))
     is_weak = all(case.is_weak for case in operand)
     return jax.ShapeDtypeStruct(operand[0].sort.shape, dtype, weak_type=is_weak)
+
+
+def _for_promotion(case: Case) -> type | np.dtype:
+    return (float if case.is_float else int) if case.is_weak else case.sort.narrow_dtype
 
 
 def _narrow_type(case: Case) -> jax.ShapeDtypeStruct:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxstable.compat import tracer_hooks
 from jaxstable.flow.numbers import bounds, cases, kernels
 from jaxstable.flow.numbers.bounds import INT64, Bounds
 from jaxstable.flow.numbers.cases import DTYPES, Case
@@ -88,6 +89,11 @@ def _integer_power(base: Case, exponent: Case) -> list[Case]:
     if exponent.bounds.high < 0:
         return [float_power(base, exponent)]
     is_negative = cases.outside(exponent, Bounds(0, INT64.high))
+    _, eqn = tracer_hooks.definition_of(exponent.value)
+    # Two types would make a float of the result wherever JAX gets it, so they are only for such as `2**-k`.
+    if exponent.bounds.high > 0 and not (eqn and eqn.params.get("options", ())[:1] == ("negative",)):
+        cases.cannot_show_if(base, is_negative, "an int is raised to a negative power", "Make the base a float.")
+        return [_on_ints("power", base, exponent)]
     whole, fraction = (cases.both(base.when, each) for each in (~is_negative, is_negative))
     below_zero = exponent._replace(bounds=Bounds(exponent.bounds.low, -1), when=fraction)
     return [

@@ -84,7 +84,7 @@ def _appends(record: Record, parts: Parts) -> bool:
         return False
     if not all(-len(target) <= each < 0 or 0 <= each < len(target) - _tail(record) for each in positions):
         return False
-    return all(original_of(part) is item for part, item in zip(parts.values(), target))
+    return all(original_of(part) is item for part, item in zip(parts.values(), target[: len(target) - _tail(record)]))
 
 
 def _take(outcome: Outcome, record: Record) -> Sketch:

@@ -12,6 +12,7 @@ from jaxstable.flow.regions.merged_values import MergedNumber
 # A loop of unknown length is taken to end within this many iterations, for which eager JAX would need hours.
 MAX_ITERATIONS = 2**29
 _STEP_OF_A_COUNTER = Bounds(-1024, 1024)
+_LARGEST_RESET = 2**48  # past which a variable is likely to grow without bound
 _MAX_REVISIONS = 2
 
 
@@ -95,7 +96,7 @@ class Counters:
 
 
 def _revised(assumption: Assumption, found: Drift) -> Assumption:
-    if assumption.revisions >= _MAX_REVISIONS:
+    if assumption.revisions >= _MAX_REVISIONS or (found.reset and found.reset.magnitude > _LARGEST_RESET):
         return _ANY_INT
     resets = [each for each in (assumption.resets, found.reset) if each]
     return Assumption(found.step, bounds.union(resets) if resets else None, assumption.revisions + 1)

@@ -108,7 +108,7 @@ class Rolling:
             initial = [column.convert(column.values.get(self._before)) for column in self._carry_columns]
             current.rolling_depth += 1
             try:
-                step = jaxprs.trace(self._round, *initial)
+                step = jaxprs.trace(lambda *carried: self._round(*carried), *initial)  # which JAX has not cached
             finally:
                 current.rolling_depth -= 1
             if self._stable is not None:

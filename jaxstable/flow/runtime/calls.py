@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxstable import origins
 from jaxstable.capture import values
 from jaxstable.compat import functions
 from jaxstable.flow import failures, session, text
@@ -23,7 +25,7 @@ from jaxstable.flow.runtime.handed import rewritten
 from jaxstable.flow.runtime.indexing import item, position_in
 from jaxstable.flow.runtime.scalars import python_bool, truth
 from jaxstable.flow.session import At, Construct
-from jaxstable.tracing import numbers
+from jaxstable.tracing import leaks, numbers
 
 _DERIVATIVES = jax.grad, jax.value_and_grad, jax.jvp, jax.vjp
 _TREE_MAPS = (
@@ -33,6 +35,11 @@ _TREE_MAPS = (
     jax.tree_util.tree_map,
     jax.tree_util.tree_map_with_path,
 )
+# The modules of Python's library that only hold, compare, copy or compute with what they are given.
+_TAKE_ANY_OBJECT = frozenset({
+    "bisect", "builtins", "collections", "contextlib", "copy", "dataclasses", "functools", "heapq", "itertools",
+    "operator", "types", "typing",
+})  # fmt: skip
 TAKE_A_FUNCTION = frozenset(map(id, (*_DERIVATIVES, *_TREE_MAPS, map, filter, functools.reduce)))
 
 
@@ -55,6 +62,8 @@ def callee(at: At, function: Callable, is_message: bool = False) -> Callable:
         return functools.partial(_isolated_call, Construct(where, column), function, found)
     if is_jaxs and functions.takes_arrays(function):
         return functools.partial(_array_call, found)
+    if _may_refuse_a_number(function):
+        return functools.partial(_with_real_numbers, found)
     if current.precautions.merges_objects and not is_jaxs and handed.code_of(function) is None:
         return functools.partial(_unseen_call, found)
     return found
@@ -111,6 +120,21 @@ def _array_call(function: Callable, /, *args: object, **kwargs: object) -> objec
 
 def _may_hold_a_number(value: object) -> bool:
     return number.is_number(value) or (type(value) in (list, tuple) and any(map(number.is_number, value)))  # type: ignore[call-overload]
+
+
+def _may_refuse_a_number(function: Any) -> bool:
+    """Whether it is Python's, and may test a type in C, where a traced number does not learn that it was asked."""
+    plain = function.__func__ if type(function) is types.MethodType else function
+    module = origins.module_name_of(plain) if type(plain) is types.FunctionType else getattr(plain, "__module__", None)
+    package = origins.package_of(module) if type(module) is str else "builtins"
+    return package in sys.stdlib_module_names and package.lstrip("_") not in _TAKE_ANY_OBJECT
+
+
+def _with_real_numbers(function: Callable, /, *args: object, **kwargs: object) -> object:
+    for value, _ in leaks.held_by((args, kwargs)):
+        if number.is_number(value) or type(value) is text.TextTracer:
+            value.need()
+    return function(*args, **kwargs)
 
 
 def _unseen_call(function: Callable, /, *args: object, **kwargs: object) -> object:

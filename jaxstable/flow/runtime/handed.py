@@ -19,7 +19,7 @@ from jaxstable.capture.templates import Const, New, Template
 from jaxstable.flow import session
 from jaxstable.flow.rewrite import convert
 
-_MAX_DEPTH = 10  # of the objects between what a library is given and the function
+_MAX_DEPTH = 32  # of the objects between what a library is given and the function
 
 
 def rewritten(function: Callable) -> Callable:

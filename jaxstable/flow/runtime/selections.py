@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxstable.flow.runtime.scalars import as_python_int, is_integer, truth
 
 _UPDATES = ("set", "add", "subtract", "multiply", "mul", "divide", "power", "min", "max")
 _MAX_DEPTH = 16  # of the arithmetic in the end of a slice
+_MAX_KEY_DEPTH = 6
 _CONSTANT = None  # the key of that term in a sum
 
 
@@ -31,7 +32,7 @@ class _Window(NamedTuple):
 
 
 def _terms(value: Any, depth: int = _MAX_DEPTH) -> collections.Counter:
-    """An integer as a sum: the factor of each traced value, by its id."""
+    """An integer as a sum: the factor of each traced value, by its key."""
     if number.is_number(value) and len(value.cases) == 1:
         value = value.cases[0].value
     value, eqn = tracer_hooks.definition_of(value)
@@ -44,7 +45,18 @@ def _terms(value: Any, depth: int = _MAX_DEPTH) -> collections.Counter:
         return collections.Counter({key: factor * constants[0][_CONSTANT] for key, factor in other.items()})
     if name in ("add", "subtract"):
         (operands[0].update if name == "add" else operands[0].subtract)(operands[1])
-    return operands[0] if name in ("add", "subtract", "cast") else collections.Counter({id(value): 1})
+    return operands[0] if name in ("add", "subtract", "cast") else collections.Counter({_key(value, depth): 1})
+
+
+def _key(value: Any, depth: int) -> Hashable:
+    """Equal for two values that were computed in the same way, as `i % 4` is at both ends of a slice."""
+    value, eqn = tracer_hooks.definition_of(value)
+    if not values.is_array(value) and not values.is_host_number(value) and not np.ndim(value):
+        return repr(np.asarray(value))
+    if eqn is None or not depth or not eqn.is_function:
+        return id(value)
+    params = tuple((name, each if values.is_constant(each) else id(each)) for name, each in eqn.params.items())
+    return eqn.name, repr(params), *(_key(each, min(depth, _MAX_KEY_DEPTH) - 1) for each in eqn.operands)
 
 
 def _operation(eqn: tracer_hooks.Definition) -> str:
