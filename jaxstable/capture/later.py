@@ -7,7 +7,7 @@ from jaxstable.capture.sources import SLOT, Step
 
 
 class Later:
-    """`function(*parts)`, yet to be called. It exists only between the end of a trace and the making of its template."""
+    """`function(*parts)`, yet to be called. It exists only from the end of a trace until its template is made."""
 
     __slots__ = ("function", "parts")
 

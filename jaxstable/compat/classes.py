@@ -78,7 +78,7 @@ class DeferredTracer(core.Tracer):
 
     def to_concrete_value(self) -> object:
         """`jnp.asarray` and its kin hand a tracer back as it is, unless it claims to have a value."""
-        return self if _is_asked_by("_convert_element_type") else None
+        return self if _is_asked_by("_convert_element_type", "array") else None
 
 
 class ExactTracer(DeferredTracer):
@@ -91,9 +91,9 @@ class ExactTracer(DeferredTracer):
         raise NotImplementedError
 
 
-def _is_asked_by(function: str) -> bool:
-    """Whether that is the first function on the stack that does more than pass the question on."""
+def _is_asked_by(*functions: str) -> bool:
+    """Whether one of those is the first function on the stack that does more than pass the question on."""
     frame = sys._getframe(2)
     while frame.f_back is not None and frame.f_code.co_name in ("__getattribute__", "is_concrete", "to_concrete_value"):
         frame = frame.f_back
-    return frame.f_code.co_name == function
+    return frame.f_code.co_name in functions

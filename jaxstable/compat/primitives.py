@@ -30,7 +30,8 @@ ONLY_FOR_ARRAYS = frozenset({"cos", "sin", "tanh", "exp", "log", "log1p", "sqrt"
 NEVER_NEGATIVE = frozenset({"abs", "square", "exp", "sqrt", "logistic"})
 # What these make of floats that are not negative is not negative either.
 KEEP_SIGN = frozenset({
-    "add", MULTIPLY, "max", "min", "reduce_sum", "reduce_max", "reduce_min", "convert_element_type", "reshape", "squeeze",
+    "add", MULTIPLY, "max", "min", "reduce_sum", "reduce_max", "reduce_min", "convert_element_type", "reshape",
+    "squeeze",
 })  # fmt: skip
 ARITHMETIC = {"add": "add", "sub": "subtract", "mul": "multiply", "convert_element_type": "cast"}  # by NumPy's names
 REF_LIFETIME = frozenset({NEW_REF, "empty_ref", "free_ref", "accum_grad_in_ref"})

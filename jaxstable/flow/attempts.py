@@ -251,7 +251,9 @@ def _may_need_a_number(error: BaseException) -> bool:
 
 def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Construct, bool]) -> None:
     loops = [construct.where for construct, is_loop in tracing_numbers.items() if is_loop]
-    if loops and isinstance(error, Exception) and failures.is_tracing_mistake(error):
+    if loops and (
+        isinstance(error, NeedsValue) or (isinstance(error, Exception) and failures.is_tracing_mistake(error))
+    ):
         error.add_note(
             f"A traced value decides how long the loop at {loops[-1]} runs, so the Python numbers that change in "
             "it are traced too. Compute with them only through arithmetic, math and JAX functions."
@@ -261,6 +263,8 @@ def _add_note_about_loops(error: BaseException, tracing_numbers: Mapping[Constru
 def _for_the_user(error: BaseException) -> BaseException:
     if isinstance(error, Refusal):
         refusal = ControlFlowError(*error.args).with_traceback(error.__traceback__)
+        for note in getattr(error, "__notes__", ()):
+            refusal.add_note(note)
         if isinstance(error, DevicesDisagree):
             errors.make_final(refusal)
         return refusal

@@ -133,7 +133,7 @@ class Session:
 
     @property
     def prefers_host(self) -> bool:
-        """Whether a loop that does not roll at once should go there. One that reads its arrays is most likely meant to."""
+        """Whether a loop that does not roll at once should go there, as code that reads its arrays most likely will."""
         return self.monitor.has_host and self.monitor.has_read_arrays
 
     def owns_current_trace(self) -> bool:

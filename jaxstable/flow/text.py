@@ -56,7 +56,7 @@ def joined(pieces: Sequence[Any]) -> str | TextTracer:
     if not traced:
         return "".join(pieces)
     # Only these go into the program's callback, which must hold no tracer.
-    recipes = [(piece.build, len(piece.leaves)) if type(piece) is TextTracer else piece for piece in pieces]
+    recipes: list[Any] = [(piece.build, len(piece.leaves)) if type(piece) is TextTracer else piece for piece in pieces]
 
     def build(leaves: Sequence) -> str:
         rest = iter(leaves)

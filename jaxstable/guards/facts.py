@@ -118,7 +118,7 @@ def _expected_by(
             )
         case plan.HasMembers():
             cls = guard_plan.known[check.source].get()
-            return Expectation(Topic.CODE, _name_of(cls), (id(cls), check.count))
+            return Expectation(Topic.CODE, _name_of(cls), (id(cls), check.size))
         case plan.SameAs():
             # Which functions share their globals means nothing to the user.
             name = labels[check.earlier]
@@ -130,7 +130,7 @@ def _expected_by(
         case plan.HasLength():
             return Expectation(Topic.STRUCTURE, f"of length {check.length}")
         case plan.Flattens():
-            return Expectation(Topic.STRUCTURE, f"of length {check.count}")
+            return Expectation(Topic.STRUCTURE, f"of length {check.size}")
         case plan.HasKeys() | plan.HasKeySet():
             return None if check.keys is None else _keys(check.keys)
         case plan.HasAttributes():

@@ -80,10 +80,10 @@ class ThreadStateIsDefault(NamedTuple):
 
 
 class Distinct(NamedTuple):
-    """These sources hold `count` different objects. Two that have become one would behave differently."""
+    """These sources hold `size` different objects. Two that have become one would behave differently."""
 
     sources: tuple[Source, ...]
-    count: int
+    size: int
 
 
 # Checks of one value
@@ -196,7 +196,7 @@ class HasMembers(NamedTuple):
     """The `__dict__` of a class has this many entries."""
 
     source: Source
-    count: int
+    size: int
 
 
 class Flattens(NamedTuple):
@@ -204,7 +204,7 @@ class Flattens(NamedTuple):
 
     source: Source
     flatten: Flatten
-    count: int
+    size: int
 
 
 # Checks of a whole container of constants

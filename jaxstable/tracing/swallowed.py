@@ -7,7 +7,7 @@ import contextlib
 import dis
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -69,11 +69,10 @@ class Questions:
         found = [(self._inputs.get(id(origin)), origin is tracer) for origin in tracer_hooks.origins_of(tracer)]
         return bool(found) and all(node and self._could_be_concrete(node, is_itself) for node, is_itself in found)
 
-    def note_if_hoisted(self, value: object) -> None:
-        """Python computes with it, so if it stands for a captured number or NumPy array, that must be concrete."""
-        node = self._inputs.get(id(value))
-        if node is not None and node.kind in (Kind.CONSTANT, Kind.NUMPY):
-            self.asked.add(node)
+    def note_hoisted(self, operands: Iterable[object]) -> None:
+        """Python computes with these, so each captured number or NumPy array among them must be concrete."""
+        nodes = filter(None, map(self._inputs.get, map(id, operands)))
+        self.asked.update(node for node in nodes if node.kind in (Kind.CONSTANT, Kind.NUMPY))
 
     def is_input(self, value: object) -> bool:
         return id(value) in self._inputs
@@ -97,7 +96,7 @@ class Questions:
         self.steering.update(behind)
         self.flags.update(node for node in behind if node.kind is Kind.SCALAR and type(node.value) is bool)
 
-    def numpy_argument(self, tracer: jax.Array) -> Node | None:
+    def numpy_argument(self, tracer: object) -> Node | None:
         node = self._inputs.get(id(tracer))
         return node if node is not None and node.kind is Kind.INPUT and isinstance(node.value, np.ndarray) else None
 

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import math
+import operator
 import traceback
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -192,10 +194,14 @@ def recurses(x):
 
 
 def nests(x):
-    def size(value):
-        return value if value > 0 else -value
+    class Lane(typing.NamedTuple):
+        value: jax.Array
 
-    return jax.vmap(functools.lru_cache(0)(size))(x[None])
+        @property
+        def size(self):
+            return self.value if self.value > 0 else -self.value
+
+    return jax.vmap(operator.attrgetter("size"))(Lane(x[None]))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +211,7 @@ def nests(x):
         (grows, "while x", ["`history`", "preallocated"]),
         (logs, "if x", ["SEEN", "call it outside jit"]),
         (recurses, "return", ["as a loop"]),
-        (nests, "if value", ["Decorate `size`"]),
+        (nests, "if self.value", ["Decorate `size`"]),
     ],
 )
 def test_a_refusal_names_the_line_the_difference_and_the_remedy(function, line, words):

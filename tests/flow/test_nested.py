@@ -119,5 +119,5 @@ def test_a_changed_helper_is_seen():
         return a if a > 0 else slope * a
 
     fast = cond_dispatch(lambda x: stable_scan(lambda _, a: (None, sloped(a)), None, x)[1])
-    for slope in (0.1, 0.2, 0.3):  # noqa: B007
+    for slope in (0.1, 0.2, 0.3):
         assert_close(fast(jnp.array([-1.0])), jnp.array([-slope]))

@@ -367,7 +367,7 @@ def test_higher_derivatives_of_a_power_at_zero():
             total += x**i + jnp.power(x, i)
         return total
 
-    third = lambda f: jax.grad(jax.grad(jax.grad(f)))(jnp.float32(0), jnp.int32(5))  # noqa: E731
+    third = lambda f: jax.grad(jax.grad(jax.grad(f)))(jnp.float32(0), jnp.int32(5))
     assert third(cond_dispatch(polynomial, max_iterations=6)) == third(polynomial) == 12
 
 

@@ -48,7 +48,7 @@ def slices_in_a_loop(x, n):
 
 
 @jaxtyped(typechecker=beartype)
-def grows(x: Float[Array, ""], limit: int) -> Float[Array, ""]:
+def grows(x: Float[Array, "..."], limit: int) -> Float[Array, "..."]:
     while abs(x) < limit:
         x = x * 2 + 3
     return x

@@ -96,7 +96,7 @@ class Arm(Interpreter):
         name = equations.name_of(eqn)
         if name == primitives.VARY:
             return [jaxprs.vary(value, frozenset(equations.named_axes(eqn))) for value in operands]
-        if markers.is_gate(eqn):
+        if markers.is_gate(eqn) and operands and eqn.outvars:  # a library may have pruned it
             return [markers.gate(self.loop_test(operands[0]))]
         added = _added_axes(eqn, operands)
         if added and name == primitives.CUSTOM_JVP:

@@ -11,10 +11,11 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable.compat import equations, originals, traces
 from jaxstable.compat.classes import ClosedJaxpr
-from jaxstable.flow import failures, markers
+from jaxstable.flow import markers
 from jaxstable.flow.lowering import devices, lanes
 from jaxstable.flow.lowering.arms import Arm
 from jaxstable.programs import jaxprs
+from jaxstable.programs.interpreter import Arrays
 
 
 class LoopState(NamedTuple):
@@ -62,15 +63,15 @@ def run_loop(step: ClosedJaxpr, first: LoopState, carried: slice, bound: int | N
 
 def run_scan(step: ClosedJaxpr, first: LoopState, count: int, may_fail: bool) -> tuple[LoopState, Sequence[jax.Array]]:
     """For a loop that only an exception can end early. What `step` gives beyond its state is stacked."""
-    size = 2 + len(first.outputs)
+    size = len(first.outputs)
 
-    def body(state: Sequence[jax.Array], _: None) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
-        _, earlier, *outputs = state
-        arm = Arm()
+    def body(state: Arrays, _: None) -> tuple[Arrays, Arrays]:
+        earlier, arm = state[1], Arm()
         if may_fail:
             arm.fail(earlier)
-        go, code, *results = arm.run(step, *outputs)
-        return [go, failures.first_code(earlier if may_fail else None, code), *results[: size - 2]], results[size - 2 :]  # type: ignore[list-item]
+        go, code, *results = arm.run(step, *state[2:])
+        code = jnp.where(earlier != 0, earlier, code) if may_fail else code
+        return [go, code, *results[:size]], results[size:]
 
     typed = list(map(jaxprs.conform, (first.go, first.code, *first.outputs), step.out_avals))
     (go, code, *outputs), stacks = originals.scan(body, typed, length=count)

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Drift(NamedTuple):
-    """A value is what a loop's variable was at the start of the iteration, plus `step`. Or else it is within `reset`."""
+    """A value is a loop's variable from the start of the iteration, plus `step`. Or else it is within `reset`."""
 
     variable: object
     step: "Bounds"

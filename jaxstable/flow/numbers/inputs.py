@@ -1,4 +1,4 @@
-"""Numbers for the arguments that JAX narrows. The exact value becomes a further input only if Python computes with it."""
+"""Numbers for the arguments that JAX narrows. The exact value is a further input, if Python computes with it."""
 
 from typing import Any
 

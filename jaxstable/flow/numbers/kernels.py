@@ -41,7 +41,9 @@ def _settled(value: jax.Array) -> jax.Array:
 
 
 def _divide(left: jax.Array, right: jax.Array) -> jax.Array:
-    return left / lax.optimization_barrier(right)  # XLA would multiply by the reciprocal of a constant
+    """XLA would multiply by the reciprocal of a divisor that is a constant, or that is the same for all items."""
+    left = lax.optimization_barrier(left)
+    return left / jnp.where(left == left, right, left)
 
 
 def _remainder(left: jax.Array, right: jax.Array) -> jax.Array:

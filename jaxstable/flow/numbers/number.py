@@ -108,7 +108,7 @@ class Number(ExactTracer):
                 f"{origins.user_site()}: a number that depends on a traced value is used after its trace has ended."
             )
         path, found = self._staged.get(name, (None, None))
-        if found is None or path not in current.path.lineage():
+        if found is None or not any(each is path for each in current.path.lineage()):
             found = compute(self.cases)
             if values.is_tracer(found) and traces.trace_of(found) is current.path.trace:
                 self._staged[name] = current.path, found
@@ -241,7 +241,7 @@ class Number(ExactTracer):
             return f"Tracer<{self.aval.str_short()}>"
         self.need()
 
-    def __hash__(self) -> int:
+    def __hash__(self) -> int:  # type: ignore[override]
         if session.local.session is None or _sees_arrays(sys._getframe(1)):
             raise TypeError("unhashable type: 'Tracer'")
         self.need()
@@ -373,8 +373,8 @@ def _is_option(value: object) -> bool:
 def _operate(name: str, *operands: Any) -> Any:
     found = [cases_of(each) for each in operands]
     if None not in found:
-        for each in operands if (questions := swallowed.current()) is not None else ():
-            questions.note_if_hoisted(each)
+        if (questions := swallowed.current()) is not None:
+            questions.note_hoisted(operands)
         plain = [each for each in operands if values.is_array(each) and not is_number(each)]
         if (
             plain

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxstable.capture import values
 from jaxstable.compat import originals
@@ -84,14 +85,14 @@ def distribute(exactly: Callable[..., Cases], with_jax: Callable | None, *operan
         require_one_type(with_jax, needed)
         array = with_jax(*map(_for_jax, needed))
         with cases.staging():
-            when = ~functools.reduce(jnp.logical_or, [case.when for case in results]) if results else True
+            when = jnp.logical_not(functools.reduce(jnp.logical_or, [x.when for x in results])) if results else True
         results.append(Case(jax.Array, array, Bounds.of_dtype(array.dtype), when))
     if len(results) == 1:
         return [results[0]._replace(when=True)]
     return cases.joined(results)
 
 
-def _for_jax(operand: Cases) -> jax.Array:
+def _for_jax(operand: Cases) -> ArrayLike:
     first = operand[0]
     if (
         len(operand) == 1 and type(first.value) is not HostNumber and not values.is_array(first.value)

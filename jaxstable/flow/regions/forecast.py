@@ -24,7 +24,7 @@ _CASTS = {"b": bool, "i": int, "f": float}
 class Forecast(NamedTuple):
     """How many iterations there will be, and the last value of each leaf of the carry that Python can compute."""
 
-    count: int
+    iterations: int
     values: dict[int, Any]
 
 
@@ -75,7 +75,8 @@ def of(
 
 
 def _steps(eqns: Sequence[Equation], given: set) -> tuple[list[tuple[Callable, Sequence[Atom], Var]], set]:
-    steps, computed = [], set(given)
+    steps: list[tuple[Callable, Sequence[Atom], Var]] = []
+    computed = set(given)
     for eqn in eqns:
         if all(_is_known(atom, computed) for atom in eqn.invars) and (function := _function(eqn)) is not None:
             steps.append((function, eqn.invars, eqn.outvars[0]))
@@ -97,7 +98,7 @@ def _run(
     if count is not None and count > limit:
         return Forecast(count, {})
 
-    def place(atom: Any) -> object:
+    def place(atom: Any) -> int:
         if not isinstance(atom, Var):
             env[id(atom)] = np.asarray(atom.val if isinstance(atom, Literal) else atom).item()
         return id(atom)

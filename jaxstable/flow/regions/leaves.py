@@ -81,7 +81,8 @@ class Leaves:
         if key not in self._stacks:
             stack = self._array(common._replace(shape=first.stack.shape), [each.stack for each in found])
             self._stacks[key] = _new(MergedStack(self._audience, is_exact), [stack])
-        return _new(MergedRow(first.position), [self._stacks[key]])
+        self._stacks[key].form.row_count += 1  # type: ignore[union-attr]
+        return _new(MergedRow(first.position, self._audience), [self._stacks[key]])
 
     def _number(self, parts: Sequence[Part], cases: Sequence[Sequence[Case]], label: str) -> Part:
         originals = [original_of(part) for part in parts]

@@ -207,7 +207,7 @@ class Merge:
         for merged, (construct, replaced) in self._replacements.items():
             stand_ins.watch(construct, made[merged], replaced)
         for part, originals in self._chosen.items():
-            value = leaves[part.position] if isinstance(part, Leaf) else made.get(part)  # type: ignore[call-overload]
+            value = leaves[part.position] if isinstance(part, Leaf) else made.get(part)  # type: ignore[arg-type]
             stand_ins.note_chosen(self.construct, value, originals)
         return result
 

@@ -24,6 +24,8 @@ from jaxstable.flow.paths import Outcome
 from jaxstable.flow.text import TextTracer
 from jaxstable.programs import jaxprs
 
+_MAX_ROWS_AS_OUTPUTS = 8
+
 
 class Audience(enum.Enum):
     """Who gets what a merge makes."""
@@ -80,15 +82,17 @@ class MergedStack(MergedValue):
 
     audience: Audience
     is_exact: bool  # they belong to numbers, which only the host will read
+    row_count: int = 0  # of those that are used
 
     def outline(self) -> Hashable:
         return "rows"
 
     def make(self, steps: Steps, *leaves: Any) -> object:
         (stack,) = leaves
-        if self.audience is Audience.CALLER and not may_differ_by_device(stack):
+        is_for_host = self.audience is Audience.CALLER and not may_differ_by_device(stack)
+        if type(stack) is Later or (is_for_host and self.row_count > _MAX_ROWS_AS_OUTPUTS):
             return Later(handover.rows_of if self.is_exact else rows.unstack, stack)
-        return rows.of(stack) if self.audience is Audience.TRACE else list(stack)
+        return rows.of(stack)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -96,13 +100,16 @@ class MergedRow(MergedValue):
     """One of those."""
 
     position: int
+    audience: Audience
 
     def outline(self) -> Hashable:
         return self.position
 
     def make(self, steps: Steps, *parts: Any) -> object:
         (found,) = parts
-        return Later(operator.getitem, found, self.position) if type(found) is Later else found[self.position]
+        if type(found) is Later:
+            return Later(operator.getitem, found, self.position)
+        return found[self.position] if self.audience is Audience.TRACE else found[self.position].resolve()
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -252,7 +252,7 @@ class Rolling:
         return branching.then(loop.construct, ending, {"step": lambda end: self._after(_StepEnd(*end), groups)})
 
     def _emit_scan(self, step: ClosedJaxpr, first: while_program.LoopState, stable: _Stable, found: Forecast) -> Ending:
-        last, stacks = while_program.run_scan(step, first, found.count, stable.may_fail)
+        last, stacks = while_program.run_scan(step, first, found.iterations, stable.may_fail)
         if stable.may_fail:
             markers.abort_p.bind(last.code)
         (carry,) = stable.groups.merges
@@ -260,7 +260,7 @@ class Rolling:
             form.value = found.values.get(position, form.value)
         carry.realize(last.outputs)
         if stable.appends is not None:
-            stable.appends.make(stacks, found.count)
+            stable.appends.make(stacks, found.iterations)
         return DONE
 
     def _traced_ends(self, merge: Merge) -> list[_StepEnd]:
@@ -284,7 +284,7 @@ class Rolling:
 
 def _python_numbers(carry: Merge) -> dict[int, MergedNumber]:
     """Those that have one type, by the position of their leaf."""
-    alone = ((form, *new.parts.values()) for form, new in carry.leaves.numbers if len(new.parts) == 1)
+    alone = ((form, next(iter(new.parts.values()))) for form, new in carry.leaves.numbers if len(new.parts) == 1)
     return {leaf.position: form for form, leaf in alone if isinstance(leaf, Leaf) and form.sorts[0].is_python}
 
 

@@ -5,7 +5,7 @@ three, or by asking `is`. Then the trace must start again, and choose between `a
 """
 
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -72,7 +72,7 @@ def require_no_copies(*operands: object) -> None:
     if current is None or not current.precautions.merges_objects:
         return
     for operand in operands:
-        inside = operand.values() if type(operand) is dict else operand if type(operand) in (list, tuple) else ()  # type: ignore[attr-defined]
+        inside: Any = operand.values() if type(operand) is dict else operand if type(operand) in (list, tuple) else ()
         for each in (operand, *inside):
             if (stand_in := find(each)) is not None and equals_only_itself(each):
                 give_up(stand_in)

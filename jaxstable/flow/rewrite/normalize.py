@@ -71,7 +71,7 @@ class Normalizer:
 
     def block(self, statements: Statements, depth: int = 0) -> Statements:
         statements = [each for statement in statements for each in self._without_match(statement)]
-        exits = itertools.islice(filter(can_exit, statements), _MAX_NESTED_EXITS + 1)
+        exits = itertools.islice(filter(can_exit, statements[:-1]), _MAX_NESTED_EXITS + 1)
         may_nest = depth + len(list(exits)) <= _MAX_NESTED_EXITS
         for position, statement in enumerate(statements):
             rest = statements[position + 1 :]

@@ -105,7 +105,7 @@ def _array_call(function: Callable, /, *args: object, **kwargs: object) -> objec
 
     def call(*given: object) -> object:
         replaced = dict(zip(mixed, given))
-        args, kwargs = tree.unflatten([replaced.get(position, each) for position, each in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [replaced.get(position, each) for position, each in enumerate(leaves)])
         return function(*args, **kwargs)
 
     if mixed:
