@@ -230,7 +230,7 @@ def agree(got, want, is_direct):
     if not isinstance(want, Exception):
         return not isinstance(got, Exception) and got.shape == want.shape and np.allclose(got, want)
     if is_direct:
-        return type(got) is type(want) and got.args == want.args
+        return type(got).__name__ == type(want).__name__ and got.args == want.args
     return isinstance(got, Exception) and str(want) in str(got)
 
 

@@ -1,4 +1,5 @@
 import pytest
+import random_exact_programs
 import random_programs
 
 WAYS = random_programs.WAYS
@@ -15,3 +16,9 @@ def test_program_means_what_it_does_in_eager_python(seed):
 def test_a_wrong_answer_would_be_noticed(monkeypatch):
     monkeypatch.setattr(random_programs, "cond_dispatch", lambda f: lambda x, y, n: f(y, x, n))
     assert random_programs.check(1, ["direct"])[0] == "wrong"
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_exact_program_means_what_it_does_in_eager_python(seed):
+    verdict, details = random_exact_programs.check(seed, [WAYS[seed % len(WAYS)]])
+    assert verdict == "right", f"{details}\n{random_exact_programs.Writer(seed).program()}"
