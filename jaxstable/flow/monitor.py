@@ -48,6 +48,9 @@ class Monitor:
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
         self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
         self._checks_types = snapshot is not None and type_tests.may_be_reached(snapshot)
+        lists = () if snapshot is None or self._has_obstacle else snapshot.of_kind(Kind.OBJECT)
+        # The ids of those that the function only appends to.
+        self.unread_lists = {id(x.value) for x in lists if type(x.value) is list and not x.whole and not x.children}
         modules = () if snapshot is None else snapshot.library_modules
         self._may_draw = any(module.startswith(("numpy.random", "scipy.stats")) for module in modules)
 

@@ -64,6 +64,8 @@ MAKERS = {
     "REDUCE": lambda x: lax.reduce(x, 0.0, lambda a, b: a + b, (0,)),
     "ROUND": lambda x: round(x[0]),
     "SELECT": lambda x: lax.select_n(x > 0, x, -x),
+    "CLAMP": lambda x: lax.clamp(0.0, x, 1.0),
+    "CONVERT": lambda x: x.astype(int),
     "INTEGER_POWER": lambda x: x**2,
     "EXACT": lambda x: kernels.apply("float", (), x),
     "MULTIPLY": lambda x: x * 2,

@@ -59,6 +59,18 @@ def collects_trees(x, steps):
 
 
 @rolled
+def thins(x, steps):
+    log, times = {"x": [], "size": []}, []
+    for n in range(steps):
+        x = jnp.cos(x)
+        if n > 20 and n % 7 == 0:
+            for name, value in {"x": x, "size": x.sum()}.items():
+                log[name].append(value)
+            times.append(n / 10)
+    return jnp.stack(log["x"]), jnp.stack(log["size"]), jnp.asarray(np.array(times))
+
+
+@rolled
 def takes_batches(x, steps):
     data = jnp.arange(steps * 3.0) / steps
     for n in range(steps):
@@ -143,12 +155,11 @@ def needs_large_ints(x):
 
 
 @unrolled
-def appends_now_and_then(x):
+def reads_its_list(x):
     kept = []
-    for n in range(40):
-        x = jnp.cos(x)
-        if n % 10 == 0:
-            kept.append(x)
+    for _ in range(40):
+        x = jnp.cos(x) + len(kept)
+        kept.append(x)
     return kept
 
 
@@ -207,6 +218,29 @@ def test_the_caller_gets_a_real_list():
     assert_same(got, want)
     assert {type(each) for each in got} == {float}
     assert equation_count(fast.trace(X, []).jaxpr) < 60
+
+
+def test_a_trainer_keeps_its_history_and_its_step_count():
+    class Trainer:
+        def __init__(self):
+            self.w, self.step, self.losses = X, 0, []
+
+        def update(self):
+            self.w, self.step = self.w - jnp.sin(self.w) / (self.step + 9), self.step + 1
+            return (self.w**2).sum()
+
+        def fit(self):
+            for _ in range(100):
+                self.losses.append(self.update())
+
+    fast, eager = Trainer(), Trainer()
+    for _ in range(3):
+        with python_calls("update") as calls:
+            cond_dispatch(fast.fit)()
+        eager.fit()
+        assert_same(vars(fast), vars(eager))
+        assert type(fast.step) is int
+    assert not calls
 
 
 @pytest.mark.parametrize("size", [14, 200])

@@ -49,6 +49,11 @@ class Leaves:
             for each in self.variations
         ]
 
+    def python_numbers(self) -> dict[int, MergedNumber]:
+        """Those that have one of Python's types on every path, by the position of their leaf."""
+        alone = ((form, next(iter(new.parts.values()))) for form, new in self.numbers if len(new.parts) == 1)
+        return {leaf.position: form for form, leaf in alone if isinstance(leaf, Leaf) and form.sorts[0].is_python}
+
     def merge(self, parts: Sequence[Part], label: str, may_trace_numbers: bool, makes_arrays: bool) -> Part:
         """With `makes_arrays`, numbers that Python knows on every path become one plain array."""
         found, precautions = [original_of(part) for part in parts], session.current().precautions

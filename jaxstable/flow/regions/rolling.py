@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import Source
-from jaxstable.capture.templates import Const, Leaf
+from jaxstable.capture.templates import Const
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.errors import ControlFlowError
 from jaxstable.flow import failures, markers, session
@@ -24,7 +24,6 @@ from jaxstable.flow.regions.forecast import Forecast
 from jaxstable.flow.regions.grouping import Groups
 from jaxstable.flow.regions.loop import DONE, Condition, Loop
 from jaxstable.flow.regions.merge import Merge
-from jaxstable.flow.regions.merged_values import MergedNumber
 from jaxstable.flow.regions.mismatches import Mismatch
 from jaxstable.flow.regions.region import Region
 from jaxstable.flow.regions.scope import Scope
@@ -33,6 +32,7 @@ from jaxstable.programs import jaxprs
 
 _MAX_ROUNDS = 16
 _ROUNDS_OF_A_WINDOW = 4  # in each of which the carry has changed, after which its windows are filled at once
+_GO_AND_CODE = 2  # the outputs of an iteration that come before its carry
 _MAX_IMPLIED_BOUND = 100_000  # a longer scan would cost too much memory to be a silent default
 
 
@@ -66,7 +66,6 @@ class _Stable(NamedTuple):
     groups: Groups  # the first merge is the carry, and the others are ways of leaving the loop
     columns: list[Column]
     may_fail: bool
-    forecast: Forecast | None  # if it is a scan
     appends: Appends | None
 
 
@@ -167,7 +166,6 @@ class Rolling:
 
         if self._is_by_choice and current.inexact_checks > checks_before:
             raise CannotRoll("its numbers may need more than 64 bits")
-        found = self._forecast(region, groups, carried, appends) if self._is_by_choice else None
         columns = groups.columns()
         columns[groups.first_leaves] = self._carry_columns
         outputs, code = emit.join(region.paths, columns + (appends.columns() if appends else []))
@@ -175,7 +173,7 @@ class Rolling:
         self._set_axes([jaxprs.varying_axes(output) for output in outputs[groups.first_leaves]])
         if self._axes() != previous_axes:
             return []
-        self._stable = _Stable(groups, columns, code is not None, found, appends)
+        self._stable = _Stable(groups, columns, code is not None, appends)
         return _loop_state(region, groups, outputs, jnp.int32(0) if code is None else code)
 
     def _note_change(self, merge: Callable[[Sequence[Outcome]], Merge]) -> None:
@@ -197,21 +195,18 @@ class Rolling:
         carry = merge([*self._seeds, *going_on])
         return grouping.group([outcome for outcome in outcomes if outcome not in going_on], merge, first=carry)
 
-    def _forecast(
-        self, region: Region, groups: Groups, carried: Sequence[jax.Array], appends: Appends | None
-    ) -> Forecast | None:
+    def _forecast(self, step: ClosedJaxpr, stable: _Stable) -> Forecast | None:
         """None for a `for` that may be left early, which needs a `while_loop`."""
-        carry, length = groups.merges[0], self._loop.length
+        carry, length, appends = stable.groups.merges[0], self._loop.length, stable.appends
         count, found = None if length is None else length - self._count, None
-        if not groups.has_index and all(each.broke is False for each in self._traced_ends(carry)):
-            found = None if count is None else Forecast(count, {})
-            if len(region.paths) == 1 and len(region.paths[0].outcomes) == 1:
-                (outcome,), positions = region.paths[0].outcomes, list(_python_numbers(carry))
-                first = {position: self._carry_columns[position].values[self._before] for position in positions}
-                after = {position: self._carry_columns[position].values[outcome] for position in (0, *positions)}
-                found = forecast.of(region.paths[0], {n: carried[n] for n in positions}, first, after, count)
+        if not stable.groups.has_index and all(each.broke is False for each in self._traced_ends(carry)):
+            numbers = carry.leaves.python_numbers()
+            first = [each.values[self._before] if n in numbers else None for n, each in enumerate(self._carry_columns)]
+            found = forecast.of(step, first, _GO_AND_CODE, count)
         if found is None and (appends is not None or count is None or count > _MAX_IMPLIED_BOUND):
             raise CannotRoll("its length is not known")
+        if found and appends and len(appends.ways) > 1 and len(stable.columns) not in found.each:
+            raise CannotRoll("a traced value decides which iterations append")
         return found
 
     def _bound(self) -> int | None:
@@ -226,7 +221,7 @@ class Rolling:
 
     def _emit(self, step: ClosedJaxpr, initial: list[jax.Array], stable: _Stable) -> Ending:
         current, loop, groups = session.current(), self._loop, stable.groups
-        carry = groups.merges[0]
+        carry, found = groups.merges[0], self._forecast(step, stable) if self._is_by_choice else None
         written = frozenset(record.node.source for record in carry.records)
         current.guesses[loop.construct] = Guess(
             written, frozenset(carry.varying), self._counters.by_label, self._is_by_choice
@@ -238,8 +233,8 @@ class Rolling:
         outputs = [column.convert(None) for column in stable.columns]
         outputs[groups.first_leaves] = initial
         first = while_program.LoopState(go=initial[0], code=failures.as_array(0), outputs=outputs)
-        if stable.forecast is not None:
-            return self._emit_scan(step, first, stable, stable.forecast)
+        if found is not None:
+            return self._emit_scan(step, first, stable, found)
         bound, limit = self._bound(), self._limit()
         current.has_unbounded_loop |= bound is None
         last = while_program.run_loop(step, first, groups.first_leaves, bound, loop.construct.where)
@@ -256,11 +251,12 @@ class Rolling:
         if stable.may_fail:
             markers.abort_p.bind(last.code)
         (carry,) = stable.groups.merges
-        for position, form in _python_numbers(carry).items():
-            form.value = found.values.get(position, form.value)
+        for position, form in carry.leaves.python_numbers().items():
+            form.value = found.last.get(position, form.value)
         carry.realize(last.outputs)
         if stable.appends is not None:
-            stable.appends.make(stacks, found.iterations)
+            known = {position - len(stable.columns): each for position, each in found.each.items()}
+            stable.appends.make(stacks, known, found.iterations)
         return DONE
 
     def _traced_ends(self, merge: Merge) -> list[_StepEnd]:
@@ -280,12 +276,6 @@ class Rolling:
         if not self._loop.has_else:  # and then it makes no difference
             return DONE
         return branching.branch(self._loop.construct, broke, [lambda: DONE, lambda: Exit("break")])
-
-
-def _python_numbers(carry: Merge) -> dict[int, MergedNumber]:
-    """Those that have one type, by the position of their leaf."""
-    alone = ((form, next(iter(new.parts.values()))) for form, new in carry.leaves.numbers if len(new.parts) == 1)
-    return {leaf.position: form for form, leaf in alone if isinstance(leaf, Leaf) and form.sorts[0].is_python}
 
 
 def _loop_state(region: Region, groups: Groups, outputs: list[jax.Array], code: jax.Array) -> list[jax.Array]:

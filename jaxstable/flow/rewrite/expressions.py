@@ -143,6 +143,9 @@ class Expressions(ast.NodeTransformer):
             return fold
         if isinstance(func, ast.Subscript) and not isinstance(func.slice, ast.Constant | ast.Slice | ast.Tuple):
             node.func = call("callee_item", at, self.visit(func.value), self.visit(func.slice))
+        elif isinstance(func, ast.Attribute) and func.attr == "append" and isinstance(func.value, ast.Subscript):
+            self.generic_visit(func.value)  # left as it is, so that the walk sees that this list is only appended to
+            node.func = call("callee", at, func, self._in_exception)
         if node.func is func:
             node.func = call("callee", at, self.visit(func), self._in_exception)
         node.args = [self.visit(arg) for arg in node.args]
