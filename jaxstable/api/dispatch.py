@@ -59,7 +59,7 @@ def cond_dispatch(
 ) -> Any:
     """`stable_jit` for functions with Python `if`, `while`, `for`, `match`, `assert` and `raise` on arrays.
 
-    The function means what it means in eager Python. Where it cannot be one program, as with `float(x)`, progress
+    The function means what it means in eager Python. Where it cannot be one program, as with `x[mask]`, progress
     lines or `random.random()`, it takes host steps: it runs as Python, and its array work as compiled pieces.
     `explain()` lists those lines. Under `jit`, `vmap` or `scan` it raises `ControlFlowError` instead.
 

@@ -4,6 +4,7 @@ The stages, in the order in which a function meets them:
 
     rewrite/    turns its arms and loop bodies into nested functions
     runtime/    is what the rewritten code calls
+    numbers/    stands for Python's and NumPy's numbers, where they depend on traced values
     regions/    traces each path through a piece of code, and merges what the paths leave behind
     lowering/   joins the jaxprs of those paths into conds and loops
     cutting/    cuts a finished program at its conds, where one executable will not do
