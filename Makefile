@@ -17,6 +17,7 @@ QUICK_TESTS := \
 	tests/flow/test_host_steps.py \
 	tests/flow/test_liveness.py \
 	tests/flow/test_loops.py::test_agrees_with_eager_python \
+	tests/flow/test_numbers.py \
 	tests/flow/test_places.py \
 	tests/guards
 

@@ -78,11 +78,12 @@ def in_a_row(count):
     return namespace["python_ifs"], lax_conds
 
 
-def many_branches():
-    def cold(wrap, function):
-        jax.clear_caches()
-        return wrap(function)(X)
+def cold(wrap, function):
+    jax.clear_caches()
+    return wrap(function)(X)
 
+
+def many_branches():
     for count in (10, 100):
         python_ifs, lax_conds = in_a_row(count)
         ours, theirs = (lambda: cold(cond_dispatch, python_ifs)), (lambda: cold(jax.jit, lax_conds))
@@ -91,6 +92,23 @@ def many_branches():
     yield side_by_side("10 branches, host mode", "device mode", lambda: host(X), lambda: device(X))
 
 
+def long_loop():
+    def python_for(x):
+        path = []
+        for step in range(1000):
+            x = jnp.sin(x + step / 1000)
+            path.append(x)
+        return jnp.stack(path)
+
+    def lax_scan(x):
+        return lax.scan(lambda x, step: (jnp.sin(x + step / 1000),) * 2, x, jnp.arange(1000))[1]
+
+    ours, theirs = (lambda: cold(cond_dispatch, python_for)), (lambda: cold(jax.jit, lax_scan))
+    yield side_by_side("trace and compile, loop of 1,000 steps", "lax.scan by hand", ours, theirs)
+    rolled, scanned = cond_dispatch(python_for), jax.jit(lax_scan)
+    yield side_by_side("loop of 1,000 steps", "lax.scan by hand", lambda: rolled(X), lambda: scanned(X))
+
+
 def run():
-    for group in (captured_arrays, specialisations, retrace, many_branches):
+    for group in (captured_arrays, specialisations, retrace, many_branches, long_loop):
         yield from group()

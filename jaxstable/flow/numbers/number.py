@@ -1,6 +1,5 @@
 """The object that stands for a number in the user's code."""
 
-import dis
 import functools
 import operator
 import sys
@@ -19,6 +18,7 @@ from jaxstable.compat.classes import Aval, ExactTracer
 from jaxstable.flow import failures, session
 from jaxstable.flow.numbers import array_bounds, cases, maths, numpy_data, operations
 from jaxstable.flow.numbers.bounds import Bounds
+from jaxstable.flow.numbers.callers import is_spelled_out, sees_arrays
 from jaxstable.flow.numbers.cases import Case
 from jaxstable.flow.numbers.operations import Cases, TypesDiffer
 from jaxstable.flow.numbers.python_operators import OPERATORS
@@ -138,11 +138,11 @@ class Number(ExactTracer):
             return object.__getattribute__(self, name)
         if functions.is_operator_asking(name, caller):
             return lambda: False  # so that it leaves the operation to our reflected method
-        return object.__getattribute__(self, name) if _sees_arrays(caller) else Number._attribute(self, name, caller)
+        return object.__getattribute__(self, name) if sees_arrays(caller) else Number._attribute(self, name, caller)
 
     def __getattr__(self, name: str) -> Any:
         caller = sys._getframe(1)
-        if origins.is_own_file(caller.f_code.co_filename) or _sees_arrays(caller):
+        if origins.is_own_file(caller.f_code.co_filename) or sees_arrays(caller):
             return super().__getattr__(name)
         raise AttributeError(f"'{self.cases[0].cls.__name__}' object has no attribute '{name}'")
 
@@ -157,7 +157,7 @@ class Number(ExactTracer):
             return self._common_attribute(name)
         # Where eager Python would fail, it serves as an array, as a scalar does under `jax.jit`.
         is_numpy_asking = name in ("shape", "ndim", "size") and caller.f_code.co_name == name  # as in `np.ndim`
-        if is_numpy_asking or (_is_spelled_out(caller) and not failures.may_be_caught()):
+        if is_numpy_asking or (is_spelled_out(caller) and not failures.may_be_caught()):
             return getattr(self.narrowed(), name)
         if any(has_it):
             self.keep_types_apart()
@@ -237,12 +237,12 @@ class Number(ExactTracer):
         return compute(lambda *choice: [numpy_data.apply(name, *choice)], None, *operands)
 
     def __repr__(self) -> str:
-        if session.local.session is None or _sees_arrays(sys._getframe(1)):
+        if session.local.session is None or sees_arrays(sys._getframe(1)):
             return f"Tracer<{self.aval.str_short()}>"
         self.need()
 
     def __hash__(self) -> int:  # type: ignore[override]
-        if session.local.session is None or _sees_arrays(sys._getframe(1)):
+        if session.local.session is None or sees_arrays(sys._getframe(1)):
             raise TypeError("unhashable type: 'Tracer'")
         self.need()
 
@@ -391,23 +391,7 @@ def _operate(name: str, *operands: Any) -> Any:
     next(filter(is_number, operands)).need()
 
 
-# Who is asking
-
-
-def _sees_arrays(caller: FrameType) -> bool:
-    """Whether the code is JAX's or that of a library like it, which knows what to do with a tracer."""
-    frame = next((each for each in origins.frames(caller) if not origins.only_relays(each)), caller)
-    module = frame.f_globals.get("__name__", "")
-    is_library = origins.is_library_file(frame.f_code.co_filename) and origins.is_stateless_package(module)
-    return is_library and not module.startswith(swallowed.REWRITTEN_CALLS)
-
-
-def _is_spelled_out(frame: FrameType) -> bool:
-    """Whether the frame is at `value.name`, and not in a call such as `hasattr`."""
-    code, offset = frame.f_code.co_code, frame.f_lasti
-    while dis.opname[code[offset]] == "CACHE":
-        offset -= 2
-    return dis.opname[code[offset]] in ("LOAD_ATTR", "LOAD_METHOD")
+# Its special methods
 
 
 def _operator(name: str, is_reflected: bool) -> Callable:
@@ -422,7 +406,7 @@ def _operator(name: str, is_reflected: bool) -> Callable:
 
 def _conversion(name: str) -> Callable:
     def method(self: Number, *args: object, **keywords: object) -> object:
-        if not _sees_arrays(sys._getframe(1)):
+        if not sees_arrays(sys._getframe(1)):
             self.need()
         return getattr(self.narrowed(), name)(*args, **keywords)  # raises an error that such code may expect
 
