@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
@@ -27,6 +28,7 @@ _FLOW = os.path.dirname(__file__)
 # With a frame from one of these on the stack, the user's line stands in a branch or a loop.
 _RUN_BLOCKS = tuple(os.path.join(_FLOW, "runtime", name) for name in ("branches.py", "loops.py"))
 _REGISTRY = "__warningregistry__"
+_PRINT_LATER = "Return the values, and write them after the call."
 _REMEDIES = {
     Touch.OUTPUT: 'With mode="device", the program does that itself.',
     Touch.INPUT: "Pass the value in as an argument, or draw it with jax.random and a key.",
@@ -45,6 +47,8 @@ class Monitor:
         self.has_read_arrays = False  # with that, or with `int`, `item` or `math`
         self.held: list[Callable[[], object]] = []  # the output that belongs to the trace, as it does under `jax.jit`
         self.has_let_through = False  # something that a direct call would have done on the host
+        self._surroundings = _surroundings()
+        self._written_late: dict[int, object] = {}  # the files of the output that the program makes, by their ids
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
         self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
         self._checks_types = snapshot is not None and type_tests.may_be_reached(snapshot)
@@ -63,9 +67,15 @@ class Monitor:
             self._stop(f"the generator `{function.__name__}` has a `try` or `with`, which only Python ends in time.")
         if touch is Touch.OUTPUT and not self.is_piece:
             return functools.partial(self._output, stage_output, function)
+        if self._written_late and self._is_written_late(function):
+            self._stop(f"`{function.__name__}` would miss what the program prints into this file. {_PRINT_LATER}")
         if touch is not None:
             self._judge(touch, world.name_of(function))
         return None if touch is None else function
+
+    def _is_written_late(self, method: Callable) -> bool:
+        file = getattr(method, "__self__", None)
+        return file is not None and id(file) in self._written_late and method.__name__ not in ("flush", "isatty")
 
     def note_write_in_place(self, which: str) -> None:
         """Into a NumPy array, in a way that the program would not follow."""
@@ -80,9 +90,13 @@ class Monitor:
     def _output(self, stage: Callable | None, function: Callable, /, *args: object, **kwargs: object) -> object:
         current, caller = session.current(), sys._getframe(1)
         is_constant = all(values.is_constant(each) or values.is_inert(each) for each in (*args, *kwargs.values()))
-        if not is_constant or _is_conditional(current, caller):
+        # Constant output must not overtake that of the program.
+        if not is_constant or self._written_late or _is_conditional(current, caller):
             self._judge(Touch.OUTPUT, world.name_of(function))
             if stage is not None:
+                if _surroundings() != self._surroundings:
+                    self._stop(f"the program would write this after the `with` around it has ended. {_PRINT_LATER}")
+                self._written_late[id(kwargs.get("file"))] = kwargs.get("file")
                 return stage(_caller_like(caller), function, args, kwargs)
         call = functools.partial(_caller_like(caller), function, args, kwargs)
         if not self.has_host:
@@ -149,6 +163,11 @@ class Monitor:
             return world.touch_by_name(module, code.co_name, None)
         is_unseeded = code.co_name == "__init__" and frame.f_locals.get("x") is None
         return Touch.INPUT if is_unseeded else world.touch_by_name(module, code.co_name, frame.f_locals.get("self"))
+
+
+def _surroundings() -> tuple:
+    """What `redirect_stdout`, `catch_warnings` and `np.printoptions` change."""
+    return id(sys.stdout), id(sys.stderr), id(warnings.filters), np.get_printoptions()
 
 
 def reason_for(touch: Touch, name: str) -> str:

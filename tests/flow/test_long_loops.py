@@ -79,6 +79,14 @@ def takes_batches(x, steps):
 
 
 @rolled
+def steps_through_batches(x, steps):
+    data = jnp.arange(steps * 3.0) / steps
+    for start in range(0, len(data), 3):
+        x = jnp.sin(x + data[start : start + 3])
+    return x
+
+
+@rolled
 def looks_up_rates(x, steps):
     rates = [1 / (n + 1) for n in range(steps)]
     for n in range(steps):
@@ -161,6 +169,26 @@ def reads_its_list(x):
         x = jnp.cos(x) + len(kept)
         kept.append(x)
     return kept
+
+
+@unrolled
+def completes_its_last_item(x):
+    transitions = [{"next": x}]
+    for _ in range(40):
+        x = jnp.cos(x)
+        transitions[-1]["next"] = x
+        transitions.append({"next": 0 * x})
+    return transitions
+
+
+@unrolled
+def changes_an_item_by_another_name(x):
+    episodes, latest = [], [x]
+    for n in range(60):
+        latest[0] = x = jnp.cos(x + latest[0])
+        if n % 5 == 4:
+            episodes.append(latest := [0 * x])
+    return episodes
 
 
 @unrolled

@@ -124,6 +124,30 @@ def becomes_an_array(x, n):
     return jnp.asarray(k).astype(int), isinstance(jnp.asarray(k), jax.Array), jnp.ones(2, jnp.float16) * k, k * 1j
 
 
+@whole
+def is_given_a_dtype(x, n):
+    seed, rate = (2**32 - 5, 16777217.0) if x > 0 else (3, -2.5)
+    return jnp.uint32(seed), jnp.asarray(seed, jnp.uint32), jnp.array(seed, dtype=float), jnp.int32(rate)
+
+
+@whole
+def becomes_numpys(x, n):
+    clipped = np.clip(float(x), 0, 1)
+    is_nan = np.isnan(np.clip(float(jnp.log(-abs(x))), 0.0, 1.0))
+    return jnp.full(2, clipped), is_nan, np.float64(float(x)) + 1e8 - 1e8, np.int64(int(x)) * 2**40 // 2**39
+
+
+@whole
+def is_copied(x, n):
+    return copy.deepcopy({"best": float(x)})["best"] + 1e8 - 1e8
+
+
+@whole
+def is_a_weak_array_of_ints_on_one_path(x, n):
+    filled = jnp.full(2, 2**24 + 1) if x > 0 else jnp.full(2, x)
+    return (filled - 2**24).astype(float)
+
+
 @pytest.mark.parametrize("function", whole)
 def test_it_is_exact_in_one_program(function):
     assert_one_program(function)
@@ -242,6 +266,17 @@ def writes_through_a_row(x, n):
     row = table[n % 3]
     row += 1
     return row.sum()
+
+
+@exact
+def does_not_fit_its_dtype(x, n):
+    return jnp.int8(int(n) * 40)
+
+
+@exact
+def goes_into_numpy(x, n):
+    rate = 0.1 if x > 0 else 0.3
+    return np.full(2, rate), np.cumsum([rate, rate]), np.asarray(rate).dtype == np.float64
 
 
 @pytest.mark.parametrize("function", exact)

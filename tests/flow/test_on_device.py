@@ -1,6 +1,8 @@
 """Masks, slices, output and decorated functions inside one program."""
 
+import contextlib
 import functools
+import io
 import logging
 import warnings
 
@@ -12,7 +14,7 @@ from beartype import beartype
 from flow_checks import Cases, assert_one_program, assert_right_or_refused, assert_same
 from jaxtyping import Array, Float, jaxtyped
 
-from jaxstable import cond_dispatch
+from jaxstable import ControlFlowError, cond_dispatch
 
 GRID = jnp.arange(24.0).reshape(4, 6) - 7
 STAMPS = 1.7e9 + np.arange(10.0)
@@ -132,6 +134,47 @@ def test_under_vmap_each_lane_writes_its_own(capsys):
     jax.vmap(cond_dispatch(chatter))(xs)
     jax.effects_barrier()
     assert sorted(capsys.readouterr().out.splitlines()) == sorted(expected.splitlines())
+
+
+def test_constant_output_does_not_overtake(capsys):
+    @jax.jit
+    @cond_dispatch
+    def report(x):
+        if x > 0:
+            print("positive")
+        print("done")
+
+    for _ in range(2):
+        report(1.0)
+        jax.effects_barrier()
+        assert capsys.readouterr().out == "positive\ndone\n"
+
+
+def reads_its_file(x):
+    print(x, file=(text := io.StringIO()))
+    return len(text.getvalue())
+
+
+def redirects(x):
+    with contextlib.redirect_stdout(text := io.StringIO()):
+        print(x)
+    return len(text.getvalue())
+
+
+def records_warnings(x):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if x > 0:
+            warnings.warn("large", stacklevel=1)
+    return len(caught)
+
+
+@pytest.mark.parametrize("function", [reads_its_file, redirects, records_warnings])
+def test_output_that_the_function_takes_back_needs_the_host(function):
+    x = jnp.float32(1.5)
+    assert cond_dispatch(function)(x) == function(x) > 0
+    with pytest.raises(ControlFlowError, match="write them after the call"):
+        jax.jit(cond_dispatch(function))(x)
 
 
 def test_logging_and_warnings(caplog):

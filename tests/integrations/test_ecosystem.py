@@ -2,6 +2,7 @@
 
 import beartype
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jaxtyping
@@ -11,7 +12,7 @@ import pytest
 from checks import assert_close, assert_settles, random_vectors
 from jaxtyping import Array, Float
 
-from jaxstable import stable_jit
+from jaxstable import cond_dispatch, stable_jit
 
 X = jnp.arange(1.0, 4.0)
 Vector, OfWidth = Float[Array, "n"], Float[Array, "{self.width}"]
@@ -99,3 +100,14 @@ def test_pydantic_keeps_state_in_slots():
     made = [Options(), Options(rate=1.0), Options(extra=3.0), Options(extra=4.0)]
     fast = lambda options: stable_jit(scaled)(X, options.model_copy())
     assert_settles(fast, lambda options: scaled(X, options), made * 2, warm_up=4, untraced="scaled")
+
+
+def test_equinox_does_not_take_a_traced_python_number_for_a_parameter():
+    def descend(x):
+        for step in range(40):
+            slopes = eqx.filter_grad(lambda pair: pair[0] * pair[1])((x, 1 / (step + 1)))
+            x = x + sum(jax.tree.leaves(slopes))
+        return x + eqx.is_array(0.5 if x > 0 else 2.0)
+
+    x = jnp.float32(1.5)
+    assert_close(jax.jit(cond_dispatch(descend))(x), descend(x))

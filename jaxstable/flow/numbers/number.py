@@ -1,5 +1,6 @@
 """The object that stands for a number in the user's code."""
 
+import copy
 import functools
 import operator
 import sys
@@ -18,7 +19,7 @@ from jaxstable.compat.classes import Aval, ExactTracer
 from jaxstable.flow import failures, session
 from jaxstable.flow.numbers import array_bounds, cases, maths, numpy_data, operations
 from jaxstable.flow.numbers.bounds import Bounds
-from jaxstable.flow.numbers.callers import is_spelled_out, sees_arrays
+from jaxstable.flow.numbers.callers import expects_tracers, is_spelled_out, sees_arrays
 from jaxstable.flow.numbers.cases import Case
 from jaxstable.flow.numbers.operations import Cases, TypesDiffer
 from jaxstable.flow.numbers.python_operators import OPERATORS
@@ -152,6 +153,10 @@ class Number(ExactTracer):
             return sorts[0].cls if len(sorts) == 1 else self.keep_types_apart()
         if name == functions.IS_ARRAY:
             return self.keep_types_apart() if any(sort.is_array for sort in sorts) else lambda: False
+        if name == "__array__":  # without which NumPy would put the tracer itself into an array of objects
+            self.need()
+        if name in ("__copy__", "__deepcopy__") and caller.f_globals is vars(copy):
+            return object.__getattribute__(self, name)
         has_it = [hasattr(self.aval if sort.is_array else sort.sample(), name) for sort in sorts]
         if all(has_it):
             return self._common_attribute(name)
@@ -237,7 +242,7 @@ class Number(ExactTracer):
         return compute(lambda *choice: [numpy_data.apply(name, *choice)], None, *operands)
 
     def __repr__(self) -> str:
-        if session.local.session is None or sees_arrays(sys._getframe(1)):
+        if session.local.session is None or expects_tracers(sys._getframe(1)):
             return f"Tracer<{self.aval.str_short()}>"
         self.need()
 
@@ -406,7 +411,7 @@ def _operator(name: str, is_reflected: bool) -> Callable:
 
 def _conversion(name: str) -> Callable:
     def method(self: Number, *args: object, **keywords: object) -> object:
-        if not sees_arrays(sys._getframe(1)):
+        if not expects_tracers(sys._getframe(1)):
             self.need()
         return getattr(self.narrowed(), name)(*args, **keywords)  # raises an error that such code may expect
 

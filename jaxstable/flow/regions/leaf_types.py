@@ -34,6 +34,12 @@ def common_type(leaves: Sequence[ArrayLike]) -> LeafType | None:
     return LeafType(shapes.pop(), dtype, weak_type=len(numbers) == len(leaves) and dtype != np.bool_)
 
 
+def makes_ints_inexact(leaves: Sequence[ArrayLike], common: LeafType) -> bool:
+    """As for `jnp.full(2, 0)` and an array of floats. The values would stay, but later code could tell."""
+    has_ints = any(values.is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.integer) for leaf in leaves)
+    return has_ints and jnp.issubdtype(common.dtype, jnp.inexact)
+
+
 def _promoted(numbers: Sequence[Any]) -> np.dtype:
     # A zero stands for each Python number, whose own value might not fit.
     with jax.numpy_dtype_promotion("standard"):

@@ -75,6 +75,9 @@ class Leaves:
             self.has_narrowed = True
         if (common := leaf_types.common_type(found)) is None:
             raise mismatches.between_values(label, parts)
+        if leaf_types.makes_ints_inexact(found, common) and not makes_arrays and not precautions.merges_objects:
+            session.current().has_kept_identity = True
+            raise mismatches.between_values(label, parts)
         return self._array(common, [each.input if number.is_number(each) else each for each in found])
 
     def _array(self, common: LeafType, found: Sequence[Any], is_exact: bool = False) -> Part:

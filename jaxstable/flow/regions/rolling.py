@@ -93,6 +93,7 @@ class Rolling:
         self._seeds = [self._before, Outcome("step", Const((False, True)), {})]
         self._guess = session.current().guesses.get(loop.construct)
         self._counters = Counters(self._bound(), self._before, self._guess.counters if self._guess else {})
+        self._appends_what_it_carries = False  # so that a later iteration could change an item that is already stacked
         self._changes = 0  # rounds that have changed the structure of the carry
         self._carry: Merge | None = None
         self._carry_columns: list[Column] = []
@@ -124,7 +125,9 @@ class Rolling:
 
     def _is_owned(self, value: object) -> bool:
         """An object that a peeled iteration made, and that has one name, may be replaced by a copy."""
-        return self._outside is not None and id(value) not in self._outside.known and id(value) not in self._aliased
+        if self._outside is None or self._appends_what_it_carries:
+            return False
+        return id(value) not in self._outside.known and id(value) not in self._aliased
 
     def _iteration(self, carry: Merge | None, carried: Sequence[jax.Array]) -> Ending:
         loop = self._loop
@@ -151,6 +154,8 @@ class Rolling:
         outcomes, merge = region.explore(), region.merger(carried, self._is_owned)
         try:
             appends = Appends.take_from(outcomes, merge) if self._is_by_choice else None
+            if appends is not None and appends.is_shared and not self._appends_what_it_carries:
+                self._appends_what_it_carries, previous = True, None  # whose objects were not watched
             groups = self._group(outcomes, merge)
         except Mismatch as mismatch:
             raise CannotRoll(str(mismatch)) from mismatch

@@ -19,7 +19,7 @@ from jaxstable.flow.numbers import number, operations
 from jaxstable.flow.paths import Exit
 from jaxstable.flow.regions import branching, stand_ins
 from jaxstable.flow.regions.scope import Scope
-from jaxstable.flow.runtime import handed, operators, output, scalars, selections, stacking, strings
+from jaxstable.flow.runtime import casts, handed, operators, output, scalars, selections, stacking, strings
 from jaxstable.flow.runtime.branches import choose, switch
 from jaxstable.flow.runtime.handed import rewritten
 from jaxstable.flow.runtime.indexing import item, position_in
@@ -118,6 +118,13 @@ def _array_call(function: Callable, /, *args: object, **kwargs: object) -> objec
     return result.narrowed() if number.is_number(result) else result  # it has handed an operand back
 
 
+def _make_array(function: Callable, /, *args: object, **kwargs: object) -> object:
+    """`jnp.array` or `jnp.asarray`."""
+    if args and (exact := casts.as_array(args[0], args[1] if len(args) > 1 else kwargs.get("dtype"))) is not None:
+        return function(exact, *args[1:], **kwargs)
+    return _array_call(functools.partial(stacking.join, function), *args, **kwargs)
+
+
 def _may_hold_a_number(value: object) -> bool:
     return number.is_number(value) or (type(value) in (list, tuple) and any(map(number.is_number, value)))  # type: ignore[call-overload]
 
@@ -201,6 +208,8 @@ _FORMS: dict[int, Callable] = {
     **{id(each): functools.partial(scalars.convert, each) for each in (int, float)},
     **{id(each): functools.partial(_quantifier, each) for each in (any, all)},
     **{id(each): functools.partial(strings.made_by, each) for each in (str, repr, format)},
+    **casts.FORMS,
+    **{id(each): functools.partial(_make_array, each) for each in (jnp.array, jnp.asarray)},
     id(bool): lambda value=False: python_bool(truth(value)),
     id(sum): stacking.total,
     id(type): _type,

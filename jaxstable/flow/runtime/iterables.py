@@ -88,6 +88,8 @@ def _range(start: Integer, stop: Integer, step: Integer) -> Indexed:
             return found
         if type(step) is not int:
             return within(found, bounds.union([bounds_of(start), bounds_of(stop)]))
+        if type(start) is type(length) is int and length > 0:
+            return within(found, bounds.union([Bounds.of(start), Bounds.of(start + (length - 1) * step)]))
         first, last = bounds_of(start), bounds_of(stop)
         return within(found, Bounds(first.low, last.high - 1) if step > 0 else Bounds(last.low + 1, first.high))
 

@@ -12,13 +12,13 @@ from jaxstable.flow.numbers import bounds, cases, kernels, number
 from jaxstable.flow.numbers.cases import Case
 from jaxstable.flow.rows import RowTracer
 
-# Each of these gives the same for an array as for the list of its rows.
-JOINING = frozenset(map(id, (jnp.stack, jnp.array, jnp.asarray, jnp.concatenate, jnp.vstack, jnp.hstack)))
+# Each of these gives the same for an array as for the list of its rows, as `jnp.array` does.
+JOINING = frozenset(map(id, (jnp.stack, jnp.concatenate, jnp.vstack, jnp.hstack)))
 
 
-def join(function: Callable, items: Any, *args: object, **kwargs: object) -> object:
-    whole = _stacked(items) if _has_rows(items) else None
-    return function(items if whole is None else whole, *args, **kwargs)
+def join(function: Callable, /, *args: Any, **kwargs: object) -> object:
+    whole = _stacked(args[0]) if args and _has_rows(args[0]) else None
+    return function(*args, **kwargs) if whole is None else function(whole, *args[1:], **kwargs)
 
 
 def total(items: Any, *args: Any, **kwargs: Any) -> object:
