@@ -8,36 +8,36 @@ from jaxstable.tracing.driver import Correction
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KeepNumbers(Correction):
+class _AtOne(Correction):
+    construct: Construct
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _AtSeveral(Correction):
+    constructs: frozenset[Construct]
+
+
+class KeepNumbers(_AtSeveral):
     """At just these constructs, never turn a Python number into a tracer."""
 
-    constructs: frozenset[Construct]
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KeepTypes(Correction):
+class KeepTypes(_AtSeveral):
     """At these constructs, never merge numbers or arrays of different types."""
 
-    constructs: frozenset[Construct]
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MergeObjects(Correction):
-    """There is no host, and replay has failed. So merge even objects that equal only themselves, and watch them."""
+    """There is no host, and replay has failed. So merge even objects that equal only themselves, and watch them.
+
+    Weakly typed arrays of ints then merge with floats too.
+    """
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KeepObjects(Correction):
+class KeepObjects(_AtOne):
     """At this construct, never merge two objects into one."""
 
-    construct: Construct
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class ReplayArms(Correction):
+class ReplayArms(_AtOne):
     """Never merge the arms of this branch."""
-
-    construct: Construct
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -48,25 +48,18 @@ class IsolateCalls(Correction):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RollLoop(Correction):
+class RollLoop(_AtOne):
     """Make this loop a `while_loop` from its first iteration. Without `is_on`, never try that again."""
 
-    construct: Construct
     is_on: bool
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RollEarly(Correction):
+class RollEarly(_AtOne):
     """This `while` has turned out to be long, so roll it after its first iteration."""
 
-    construct: Construct
 
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class UnrollLoops(Correction):
+class UnrollLoops(_AtSeveral):
     """Never roll these loops just because they are long."""
-
-    constructs: frozenset[Construct]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

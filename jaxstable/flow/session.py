@@ -112,7 +112,7 @@ class Session:
         self.devices_may_differ = False  # on such a condition
         self.has_unbounded_loop = False
         self.has_narrowed = False  # an array has stood for a number, or a merged object for the originals
-        self.has_kept_identity = False  # paths were replayed because a copy would not equal their objects
+        self.has_kept_identity = False  # paths were replayed because code could tell a merged value from theirs
         self.reads_floats = False  # as with `float(x)`, which cannot be differentiated
         self.inexact_checks = 0  # how many so far are for a value that Python would go on with
         self.stopped: Signal | None = None  # the first that was raised, in case some code swallows it

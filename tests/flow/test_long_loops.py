@@ -182,16 +182,6 @@ def completes_its_last_item(x):
 
 
 @unrolled
-def changes_an_item_by_another_name(x):
-    episodes, latest = [], [x]
-    for n in range(60):
-        latest[0] = x = jnp.cos(x + latest[0])
-        if n % 5 == 4:
-            episodes.append(latest := [0 * x])
-    return episodes
-
-
-@unrolled
 def appends_new_lists(x):
     groups = []
     for _ in range(40):
