@@ -31,6 +31,10 @@ NEEDS_NUMBER = (
     "Python needs the value of a number that depends on a traced condition. Compute with it only through arithmetic, "
     "math and JAX functions."
 )
+CHANGED_IN_PLACE = (
+    "a NumPy array that depends on a traced value is changed in place, and another name or a view would see that. "
+    "Write `a = a + b`, or use a JAX array and `.at`."
+)
 ONE_SHAPE = "One program has one result type. Give the arms the same shapes, dtypes and structure"
 NEEDS_SHAPE = (
     "the value of a traced array decides a shape here. Keep the shape fixed, with jnp.where in place of a mask and "

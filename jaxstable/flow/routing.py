@@ -98,7 +98,7 @@ class FlowRunner(Runner):
         trace_caches.release_narrowed_copies()
         if outcome is None:
             return self.transform.call_inline(call)
-        if outcome.is_refusal:
+        if outcome.needs_host:
             self._route_to_host(outcome)
             return self._on_host(*call)
         # Most likely the error is the user's own, and pieces would only delay it.

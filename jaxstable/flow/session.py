@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
+
 from jaxstable.compat import traces
 
 if TYPE_CHECKING:
@@ -124,6 +126,8 @@ class Session:
         self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made some, and whether each is a loop
         self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object
         self.chosen: dict[int, Chosen] = {}  # by the id of the merged value
+        # By id, each NumPy array of which a traced index took a view, with a copy of it from then, and that line.
+        self.viewed: dict[int, tuple[np.ndarray, np.ndarray, str]] = {}
         self.run_nested: Callable[[Call], object]  # makes a call under a transformation that has begun since
 
     @property
@@ -153,7 +157,7 @@ class Session:
             self.stopped = stopped
 
     def release_tracers(self) -> None:
-        self.stand_ins, self.chosen = {}, {}
+        self.stand_ins, self.chosen, self.viewed = {}, {}, {}
         self.root_frame = self.journal = self.stopped = None
 
 

@@ -19,6 +19,7 @@ from jaxstable.flow.budget import Budget
 from jaxstable.flow.monitor import Monitor
 from jaxstable.flow.numbers import inputs
 from jaxstable.flow.policy import FlowPolicy
+from jaxstable.flow.precautions import RewriteHanded
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.transform import Flow
 from jaxstable.tracing.call import TracedCall
@@ -39,6 +40,7 @@ class FlowTrial(Trial):
         self.snapshot: Snapshot | None = None  # the latest
         self.errors: list[Exception] = []  # that the function has raised, in any attempt
         self.wanted_data = False  # in some attempt, Python wanted the value of an array
+        self.has_nested_flow = False  # a branch under a transformation, which eager Python could not take
         self.monitor = Monitor()  # of the latest attempt that succeeded
         self._may_read_floats = not has_host or traces.is_top_level()
         self._reads_floats = self._tells_objects_apart = False  # in that attempt
@@ -127,6 +129,7 @@ class FlowStager(Stager):
         self._attempts = Attempts(trial.transform.flow_options.limits, trial.budget)
 
     def apply(self, correction: Correction) -> None:
+        self._trial.has_nested_flow |= isinstance(correction, RewriteHanded)
         self._attempts.apply(correction)
 
     def stand_in(self, node: Node, tracer: jax.Array, ledger: Ledger) -> jax.Array:

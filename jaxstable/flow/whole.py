@@ -36,7 +36,7 @@ class Failure(NamedTuple):
 
     reason: str
     site: origins.Site
-    is_refusal: bool  # or else the function itself has raised
+    needs_host: bool  # or else the function itself has raised, and eager Python can run it
     snapshot: Snapshot | None
 
 
@@ -57,7 +57,8 @@ class WholeTrial(FlowTrial):
         reason, is_refusal = str(error).partition("\n")[0], isinstance(error, ControlFlowError)
         if not is_refusal:
             reason = f"under a trace, this raises {type(error).__name__}: {reason}"
-        return Failure(reason, (origins.sites_of(error) or [origins.user_site()])[-1], is_refusal, self.snapshot)
+        site = (origins.sites_of(error) or [origins.user_site()])[-1]
+        return Failure(reason, site, is_refusal or self.has_nested_flow, self.snapshot)
 
     def accept(self, traced: TracedCall) -> None:
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax
+import numpy as np
 from jax import lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
@@ -107,6 +108,13 @@ def ordered(axes: frozenset) -> tuple:
 def as_operand(value: ArrayLike) -> jax.Array:
     """Changes only the declared type. JAX takes a NumPy value wherever it takes an array, as a literal."""
     return cast(jax.Array, value)
+
+
+def as_array(value: jax.Array) -> jax.Array:
+    """For the result of a jaxpr, which may be a literal. The user's code could change that in place."""
+    is_literal = isinstance(value, np.ndarray | np.generic | int | float | complex)
+    dtype = jax.typeof(value).dtype if is_literal else None
+    return jax.numpy.asarray(value) if is_literal and jax.dtypes.canonicalize_dtype(dtype) == dtype else value
 
 
 def vary(value: ArrayLike, axes: frozenset) -> jax.Array:

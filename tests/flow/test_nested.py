@@ -121,3 +121,13 @@ def test_a_changed_helper_is_seen():
     fast = cond_dispatch(lambda x: stable_scan(lambda _, a: (None, sloped(a)), None, x)[1])
     for slope in (0.1, 0.2, 0.3):
         assert_close(fast(jnp.array([-1.0])), jnp.array([-slope]))
+
+
+def test_the_functions_own_error_comes_after_a_nested_branch():
+    @cond_dispatch
+    def fails(x):
+        x = jax.jit(lambda a: a if a > 0 else -a)(x)
+        raise KeyError("its own")
+
+    with pytest.raises(KeyError, match="its own"):
+        fails(jnp.float32(1))

@@ -138,6 +138,12 @@ def becomes_numpys(x, n):
 
 
 @whole
+def passes_through_jax(x, n):
+    count, tiny = (100_000, 1e-60) if x > 0 else (200_000, 0.0)
+    return jax.lax.stop_gradient(count) * count % 7, jnp.asarray(tiny, bool)
+
+
+@whole
 def is_copied(x, n):
     return copy.deepcopy({"best": float(x)})["best"] + 1e8 - 1e8
 
@@ -277,6 +283,32 @@ def does_not_fit_its_dtype(x, n):
 def goes_into_numpy(x, n):
     rate = 0.1 if x > 0 else 0.3
     return np.full(2, rate), np.cumsum([rate, rate]), np.asarray(rate).dtype == np.float64
+
+
+@exact
+def updates_numpy_by_another_name(x, n):
+    weights = [np.ones(2) * float(x)]
+    for weight in weights:
+        weight -= 0.5
+    return weights[0][0]
+
+
+@exact
+def updates_a_row(x, n):
+    table = np.zeros((2, 2))
+    row = table[0 if x > 0 else 1]
+    row += 1
+    return x + table.sum()
+
+
+@exact
+def changes_the_table_of_its_rows(x, n):
+    table, rows = np.zeros((40, 2)), []
+    for step in range(40):
+        rows.append(table[step])
+        x = x + 1
+    table[20, 0] = 7
+    return x + rows[20][0]
 
 
 @pytest.mark.parametrize("function", exact)

@@ -10,6 +10,7 @@ import numpyro
 import pydantic
 import pytest
 from checks import assert_close, assert_settles, random_vectors
+from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxstable import cond_dispatch, stable_jit
@@ -111,3 +112,12 @@ def test_equinox_does_not_take_a_traced_python_number_for_a_parameter():
 
     x = jnp.float32(1.5)
     assert_close(jax.jit(cond_dispatch(descend))(x), descend(x))
+
+
+def test_a_module_that_is_made_beside_a_branch_draws_the_same_keys():
+    def drop(x):
+        rate = 0.2 if x > 0 else 0.5
+        return [nnx.Dropout(rate, rngs=nnx.Rngs(seed))(jnp.ones(16)) for seed in range(2)]
+
+    x = jnp.float32(1.5)
+    assert_close(cond_dispatch(drop)(x), drop(x))

@@ -41,6 +41,7 @@ class Origin(NamedTuple):
     is_converted: bool = False  # by `float`, `int` or `item`, so that the caller expects a Python number
     is_from_data: bool = False  # no other way of tracing would give Python its value
     mixed_at: frozenset[Construct] = frozenset()  # the merges that gave it several types
+    is_view: bool = False  # of another NumPy array, with which it changes. Arithmetic does not pass this on
 
     @classmethod
     def of(cls, operands: Iterable[object]) -> "Origin":
@@ -198,7 +199,8 @@ class Number(ExactTracer):
         if name not in numpy_data.METHODS or not all(map(_is_option, (*args, *keywords.values()))):
             session.current().monitor.note_host_step(f"NumPy's `{name}` needs its values. Use jax.numpy.")
             return with_jax(self.narrowed())
-        return compute(lambda case: [numpy_data.method(case, name, args, keywords)], with_jax, self)
+        result = compute(lambda case: [numpy_data.method(case, name, args, keywords)], with_jax, self)
+        return as_view_of(self, result) if name in numpy_data.GIVE_VIEWS else result
 
     def _item(self, *args: object) -> object:
         return self.need() if args or self.size != 1 else converted(maths.item, self)
@@ -255,8 +257,39 @@ class Number(ExactTracer):
 class NumpyArray(Number):
     """One that has axes."""
 
-    __slots__ = ()
+    __slots__ = ("has_views", "updated_on")
     __setitem__ = Number.need
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.has_views = False
+        self.updated_on: list[Path] = []  # the paths on which `+=` has replaced it, so that other names are stale
+        super().__init__(*args, **kwargs)
+
+    @property
+    def cases(self) -> Cases:
+        current = session.local.session
+        if self.updated_on and current is not None and current.path is not None:
+            for path in current.path.lineage():
+                if any(path is each for each in self.updated_on):
+                    self._refuse_update()
+        return Number.cases.fget(self)  # type: ignore[attr-defined]
+
+    def narrowed(self) -> jax.Array:
+        _ = self.cases if self.updated_on else None
+        return Number.narrowed(self)
+
+    def update(self, name: str, other: object) -> object:
+        """`+=` and the like. It only rebinds, which is the same as long as nothing else looks at the array."""
+        result = _operate(name, self, other)
+        if self.input is None and type(result) is NumpyArray:
+            is_alike = [case.sort for case in result.cases] == [case.sort for case in self.cases]
+            if self.origin.is_view or self.has_views or not is_alike:
+                self._refuse_update()
+            self.updated_on.append(session.current().current_path)
+        return result
+
+    def _refuse_update(self) -> NoReturn:
+        raise NeedsValue(f"{origins.user_site()}: {failures.CHANGED_IN_PLACE}")
 
     def __len__(self) -> int:  # type: ignore[override]
         return self.shape[0]
@@ -364,7 +397,21 @@ def item(array: Any, key: object) -> Any:
         given = iter(found)
         return [numpy_data.item(case, [next(given)[0] if values.is_tracer(each) else each for each in parts])]
 
-    return compute(exactly, lambda each: each[key], array)
+    result = compute(exactly, lambda each: each[key], array)
+    copies = any(type(each) is list or (values.is_jax_value(each) and jax.typeof(each).shape) for each in parts)
+    return result if copies else as_view_of(array, result)
+
+
+def as_view_of(array: Any, part: Any) -> Any:
+    """Notes that NumPy would change each of the two with the other."""
+    if type(part) is not NumpyArray or (type(array) is np.ndarray and not array.flags.writeable):
+        return part
+    part.origin = part.origin._replace(is_view=True)
+    if type(array) is NumpyArray:
+        array.has_views = True
+    else:
+        session.current().viewed.setdefault(id(array), (array, array.copy(), str(origins.user_site())))
+    return part
 
 
 def _is_fixed_index(part: object) -> bool:
@@ -424,6 +471,8 @@ def _add_special_methods() -> None:
         setattr(Number, f"__{special}__", _operator(name, is_reflected=False))
         if hasattr(int, f"__r{special}__") or function is operator.matmul:
             setattr(Number, f"__r{special}__", _operator(name, is_reflected=True))
+        if hasattr(np.ndarray, f"__i{special}__"):
+            setattr(NumpyArray, f"__i{special}__", functools.partialmethod(NumpyArray.update, name))
     for special in ("int", "float", "complex", "index", "array", "format", "reduce_ex"):
         setattr(Number, f"__{special}__", _conversion(f"__{special}__"))
     for special in ("floor", "ceil", "trunc"):

@@ -22,7 +22,8 @@ METHODS = frozenset({
     "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumprod", "cumsum", "flatten", "max", "mean", "min",
     "prod", "ravel", "reshape", "squeeze", "std", "sum", "swapaxes", "transpose", "var",
 })  # fmt: skip
-_KEEP_BOUNDS = ("copy", "flatten", "max", "min", "ravel", "reshape", "squeeze", "swapaxes", "transpose")
+GIVE_VIEWS = ("ravel", "reshape", "squeeze", "swapaxes", "transpose")
+_KEEP_BOUNDS = ("copy", "flatten", "max", "min", *GIVE_VIEWS)
 
 
 def _small_sample(case: Case) -> Any:

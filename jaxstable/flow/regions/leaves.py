@@ -109,7 +109,8 @@ class Leaves:
             leaves.append(self._array(BOOL, [False if case is None else case.when for case in column]))
         seen = [{key: case.bounds for key, case in zip(self._outcomes, column) if case} for column in columns]
         origin = Origin.of(originals)
-        origin = origin._replace(mixed_at=origin.mixed_at | {self._construct})
+        is_view = any(number.is_number(each) and each.origin.is_view for each in originals)
+        origin = origin._replace(mixed_at=origin.mixed_at | {self._construct}, is_view=is_view)
         form = MergedNumber(label, sorts, seen, [bounds.union(each.values()) for each in seen], origin, self._audience)
         self.numbers.append((form, _new(form, leaves)))
         return self.numbers[-1][1]

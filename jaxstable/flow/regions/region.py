@@ -97,6 +97,8 @@ class Region:
         if code is not None:
             markers.abort_p.bind(code)
             current.raising_branches += 1
+        if not groups.has_index:
+            outputs = list(map(jaxprs.as_array, outputs))
         return choices.conclude(self.construct, self.scope, groups, outputs)
 
     # One path

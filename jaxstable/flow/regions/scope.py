@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxstable import settings
 from jaxstable.capture import journal, objects, rules, values, walk
@@ -19,7 +20,7 @@ from jaxstable.flow.paths import Exit, Outcome, Path
 from jaxstable.flow.regions import stand_ins
 from jaxstable.flow.regions.merged_values import may_differ_by_device
 from jaxstable.flow.regions.sketches import Sketcher
-from jaxstable.flow.session import Construct
+from jaxstable.flow.session import Construct, NeedsValue
 from jaxstable.flow.text import TextTracer
 
 _REMADE = (types.CellType, types.MethodType, tuple)  # each call has its own, so only what they hold tells them apart
@@ -90,6 +91,9 @@ class Scope:
             library.tidy_up(self.journal.changes)
         for stand_in in path.stand_ins:
             stand_ins.require_unchanged(stand_in)
+        for array, before, where in session.current().viewed.values() if self.is_whole_function else ():
+            if not np.array_equal(array, before, equal_nan=True):
+                raise NeedsValue(f"{where}: {failures.CHANGED_IN_PLACE}")
         sketcher, dead = Sketcher(self.known), dict(construct.dead).get(exit.kind, ())
         changes = self.journal.changes()
         self.written |= journal.places(changes)
@@ -113,6 +117,8 @@ def _leaving(value: Any, keeps_numbers: bool) -> object:
         value.need()
     if not number.is_number(value) or value.input is not None:
         return value
+    if value.origin.is_view and session.current().monitor.is_piece:  # Python may go on to change either array
+        value.need()
     is_for_host = session.current().questions is not None and not any(map(may_differ_by_device, value.tracers()))
     if is_for_host and (keeps_numbers or value.origin.is_converted):
         return value

@@ -13,7 +13,7 @@ from jaxstable.flow.numbers import cases, maths, number, numpy_data
 from jaxstable.flow.numbers.bounds import Bounds
 from jaxstable.flow.numbers.cases import Case
 
-_NAMES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_NAMES = ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 
 
 def _is_pythons(value: object) -> bool:
@@ -63,8 +63,14 @@ def _clip(*args: Any, **options: Any) -> object:
     return np.minimum(np.maximum(value, low), high)
 
 
+def _stop_gradient(value: object) -> object:
+    """It hands a Python number back."""
+    return value if number.is_number(value) and _is_pythons(value) else jax.lax.stop_gradient(value)
+
+
 FORMS: dict[int, Callable] = {
     **{id(getattr(jnp, name)): functools.partial(_jax_scalar, getattr(jnp, name)) for name in _NAMES},
     **{id(getattr(np, name)): functools.partial(_numpy_scalar, getattr(np, name)) for name in _NAMES},
     id(np.clip): _clip,
+    id(jax.lax.stop_gradient): _stop_gradient,
 }

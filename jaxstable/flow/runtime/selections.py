@@ -105,6 +105,7 @@ def take_window(array: Any, key: object) -> tuple[object, object] | None:
     )
     if number.is_number(array) or type(array) is np.ndarray:
         taken = number.compute(lambda case: [case.giving(case.cls, take(case.value), case.bounds.plain)], take, array)
+        taken = number.as_view_of(array, taken)
     else:
         taken = take(array)
     return take_window(taken, window.rest) or (taken, window.rest)
