@@ -158,6 +158,11 @@ class Journal:
                 found.append(Change(record, before, after, steps))
         return found
 
+    def unread_values(self) -> list[object]:
+        """What was at the places that the code only writes. The walk has not met those."""
+        watched = ((each.node, before) for each, before in zip(self.records, self._baseline) if not each.node.whole)
+        return [value for node, before in watched for step, value in before.items() if not node.children_at(step)]
+
     def stateful_objects(self) -> list[object]:
         return [record.target for record in self.records if record.node.stateful and rules.is_stateful(record.target)]
 

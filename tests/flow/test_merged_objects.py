@@ -101,6 +101,28 @@ def test_one_program(function):
     assert_one_program(function)
 
 
+def keeps_what_it_had(x, n):
+    pair = (SECOND, 1)
+    for step in range(n // 3):
+        if step > 0:
+            pair = (Arm(2.0), 1)
+    return pair[0] is SECOND
+
+
+def changes_what_it_had(x, n):
+    latest = log = [0]
+    for step in range(n // 3):
+        if step > 0:
+            latest = [1]
+    latest[0] = 5
+    return log[0]
+
+
+@pytest.mark.parametrize("function", [keeps_what_it_had, changes_what_it_had])
+def test_a_variable_that_a_loop_only_assigns(function):
+    assert_right_or_refused(function)
+
+
 def test_the_caller_gets_its_own_object():
     fast = cond_dispatch(lambda x: FIRST if x > 0 else SECOND)
     assert [fast(x) for x, _ in ARGUMENTS] == [FIRST, SECOND, FIRST]

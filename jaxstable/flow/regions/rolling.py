@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import Source
 from jaxstable.capture.templates import Const
 from jaxstable.compat.classes import ClosedJaxpr
@@ -87,7 +86,6 @@ class Rolling:
         self._count = count
         self._always_starts = go is True
         self._is_by_choice = is_by_choice
-        self._aliased = {id(node.value) for node in scope.snapshot.nodes if node.kind is Kind.ALIAS}
         self._before = Outcome("step", Const((jnp.asarray(go), False)), {})
         # Both stand for the state before the loop. They differ in both flags, which so become the first two leaves.
         self._seeds = [self._before, Outcome("step", Const((False, True)), {})]
@@ -127,7 +125,7 @@ class Rolling:
         """An object that a peeled iteration made, and that has one name, may be replaced by a copy."""
         if self._outside is None or self._appends_what_it_carries:
             return False
-        return id(value) not in self._outside.known and id(value) not in self._aliased
+        return id(value) not in self._outside.names and self._scope.names[id(value)] <= 1
 
     def _iteration(self, carry: Merge | None, carried: Sequence[jax.Array]) -> Ending:
         loop = self._loop

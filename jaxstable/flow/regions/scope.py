@@ -1,5 +1,6 @@
 """What the code of a region can change, so that each path can start from the same state."""
 
+import collections
 import contextlib
 import functools
 import types
@@ -22,6 +23,7 @@ from jaxstable.flow.regions.merged_values import may_differ_by_device
 from jaxstable.flow.regions.sketches import Sketcher
 from jaxstable.flow.session import Construct, NeedsValue
 from jaxstable.flow.text import TextTracer
+from jaxstable.tracing import leaks
 
 _REMADE = (types.CellType, types.MethodType, tuple)  # each call has its own, so only what they hold tells them apart
 
@@ -72,6 +74,15 @@ class Scope:
                 value = change.after.get(step, values.MISSING)
                 if values.is_plain_value(value) or values.is_host_number(value):
                     self._kept.append((change.record.target, step, value))
+
+    @functools.cached_property
+    def names(self) -> collections.Counter[int]:
+        """By id, how many ways at least lead to each object that exists before the code runs."""
+        found = collections.Counter(self.known.keys())
+        found.update(id(node.value) for node in self.snapshot.nodes if node.kind is Kind.ALIAS)
+        for value in self.journal.unread_values():
+            found.update(id(each.value) for each in leaks.held_by(value, self.known))
+        return found
 
     def outline(self) -> list[object]:
         """Equal for two scopes from which the same code would go the same way."""
