@@ -39,18 +39,19 @@ def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Ca
             return transform.call(Call(fun, args, kwargs))
         outputs = (executor(*operands),) if is_single else executor(*operands)
         is_transformed = writes is not None and not is_top_level
-        chosen: int | None = 0
+        chosen = 0
         if policy is not None and outputs[0] is not None:
             may_rerun = can_rerun and (
                 not is_transformed or (transform.follows_python and traces.has_concrete_values())
             )
             rerun = (lambda: transform.rerun(Call(fun, args, kwargs))) if may_rerun else None
-            chosen = policy.select(outputs[0], rerun, writes is not None, leaves_mark)
-            if chosen is None:
+            selected = policy.select(outputs[0], rerun, writes is not None, leaves_mark)
+            if selected is None:
                 return transform.call_on_host(Call(fun, args, kwargs))
+            chosen = selected
         if writes is not None and is_transformed:
             writes.require_allowed(outputs, given)
-        return builders[chosen or 0].build(outputs, given)
+        return builders[chosen].build(outputs, given)
 
     return only_make if make and is_single and policy is None else execute
 

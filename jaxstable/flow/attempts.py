@@ -110,10 +110,10 @@ def _other_way(current: Session, error: BaseException) -> Correction | None:
         ):
             return RewriteHanded(f"`{code.co_name}` is called by a library at {line}", line, code)
     # Unrolled, a loop has more values, and may not come to the line that has failed.
-    is_open = [construct for construct, is_open in current.long_loops.items() if is_open]
+    open_loops = [construct for construct, is_open in current.long_loops.items() if is_open]
     may_be_why = isinstance(error, Refusal) or failures.may_be_retried(error)
-    if (is_open or (current.long_loops and may_be_why)) and not (needs_data and current.monitor.has_host):
-        constructs = frozenset(is_open[-1:] or current.long_loops)
+    if (open_loops or (current.long_loops and may_be_why)) and not (needs_data and current.monitor.has_host):
+        constructs = frozenset(open_loops[-1:] or current.long_loops)
         return UnrollLoops(f"the loop at {min(each.where for each in constructs)} cannot be rolled", constructs)
     return _merging_objects(current) if isinstance(error, Refusal) else None
 

@@ -9,11 +9,15 @@ from jaxstable.tracing.driver import Correction
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _AtOne(Correction):
+    """A correction that applies to one construct."""
+
     construct: Construct
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _AtSeveral(Correction):
+    """A correction that applies to a set of constructs."""
+
     constructs: frozenset[Construct]
 
 

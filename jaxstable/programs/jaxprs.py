@@ -113,8 +113,7 @@ def as_operand(value: ArrayLike) -> jax.Array:
 def as_array(value: jax.Array) -> jax.Array:
     """For the result of a jaxpr, which may be a literal. The user's code could change that in place."""
     is_literal = isinstance(value, np.ndarray | np.generic | int | float | complex)
-    dtype = jax.typeof(value).dtype if is_literal else None
-    return jax.numpy.asarray(value) if is_literal and jax.dtypes.canonicalize_dtype(dtype) == dtype else value
+    return jax.numpy.asarray(value) if is_literal and not wide.is_wide(jax.typeof(value).dtype) else value
 
 
 def vary(value: ArrayLike, axes: frozenset) -> jax.Array:

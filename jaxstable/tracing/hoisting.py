@@ -90,9 +90,8 @@ def _summands(request: Request, history: TraceHistory) -> list[Node]:
 def _jax_arrays(request: Request) -> list[Node]:
     snapshot = request.snapshot
     found = [node for node in snapshot.of_kind(Kind.ARRAY) if node not in request.pinned]
-    found = [
-        node for node in found if not issubclass(type(node.value), ExactTracer)
-    ]  # as an input it would be narrowed
+    # As an input, an exact number would be narrowed.
+    found = [node for node in found if not issubclass(type(node.value), ExactTracer)]
     if snapshot.tests_identity:  # two tracers for one array would make `a is b` false
         names = collections.Counter(id(node.value) for node in found if not node.is_direct)
         found = [node for node in found if names[id(node.value)] < 2 or node.stateful or values.is_tracer(node.value)]

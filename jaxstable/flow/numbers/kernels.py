@@ -139,12 +139,10 @@ _KERNELS: dict[str, Callable] = {
     "numpy": _ufunc,
     "method": _method,
     "cast": lambda dtype, value: lax.convert_element_type(value, dtype),
-    "float": lambda value: lax.convert_element_type(
-        value, np.float64
-    ),  # which JAX refuses for a value that is being differentiated
-    "input": lambda narrow, exact: lax.convert_element_type(
-        exact, exact.dtype
-    ),  # so that the trace shows which input it comes from
+    # Unlike "cast", this refuses a value that is being differentiated, as JAX's `float()` does.
+    "float": lambda value: lax.convert_element_type(value, np.float64),
+    # `narrow` is there so that the trace shows which input the value comes from.
+    "input": lambda narrow, exact: lax.convert_element_type(exact, exact.dtype),
     "bits": lambda value: lax.bitcast_convert_type(value, np.uint32),
     "overflows": _overflows,
     "outside": _outside,

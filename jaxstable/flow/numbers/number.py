@@ -255,7 +255,7 @@ class Number(ExactTracer):
 
 
 class NumpyArray(Number):
-    """One that has axes."""
+    """A `Number` that stands for a NumPy array with axes."""
 
     __slots__ = ("has_views", "updated_on")
     __setitem__ = Number.need
@@ -267,16 +267,19 @@ class NumpyArray(Number):
 
     @property
     def cases(self) -> Cases:
-        current = session.local.session
-        if self.updated_on and current is not None and current.path is not None:
-            for path in current.path.lineage():
-                if any(path is each for each in self.updated_on):
-                    self._refuse_update()
+        self._require_not_stale()
         return Number.cases.fget(self)  # type: ignore[attr-defined]
 
     def narrowed(self) -> jax.Array:
-        _ = self.cases if self.updated_on else None
+        self._require_not_stale()
         return Number.narrowed(self)
+
+    def _require_not_stale(self) -> None:
+        current = session.local.session
+        if not self.updated_on or current is None or current.path is None:
+            return
+        if any(path in self.updated_on for path in current.path.lineage()):
+            self._refuse_update()
 
     def update(self, name: str, other: object) -> object:
         """`+=` and the like. It only rebinds, which is the same as long as nothing else looks at the array."""
@@ -409,8 +412,8 @@ def as_view_of(array: Any, part: Any) -> Any:
     part.origin = part.origin._replace(is_view=True)
     if type(array) is NumpyArray:
         array.has_views = True
-    else:
-        session.current().viewed.setdefault(id(array), (array, array.copy(), str(origins.user_site())))
+    elif id(array) not in (viewed := session.current().viewed):
+        viewed[id(array)] = array, array.copy(), str(origins.user_site())
     return part
 
 

@@ -28,7 +28,10 @@ class _Way(NamedTuple):
 
 
 class Appends(NamedTuple):
-    """Its columns are the position of the way that an iteration has taken, and then the leaves of each way."""
+    """What one iteration of a rolled loop appends to lists.
+
+    Its columns are the position of the way that the iteration has taken, and then the leaves of each way.
+    """
 
     lists: Sequence[tuple[list, list]]  # each with its items from before the loop
     ways: Sequence[_Way]

@@ -41,7 +41,10 @@ def _first_guess(initial: Sequence[Bounds], later: Sequence[Bounds]) -> Assumpti
 
 
 class Counters:
-    """Of one loop. `before` is its state before the first iteration, and `seeds` are all that are no iteration's."""
+    """Assumes and checks the bounds of the ints that one loop carries.
+
+    `before` is its state before the first iteration, and `seeds` are the outcomes that are no iteration's.
+    """
 
     def __init__(self, iterations: int | None, before: Outcome, guesses: Mapping[str, Assumption]) -> None:
         self.by_label = dict(guesses)

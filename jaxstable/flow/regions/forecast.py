@@ -24,7 +24,7 @@ _ON_FLAGS: dict[str, Callable] = {"and": operator.and_, "or": operator.or_, "not
 
 
 class Forecast(NamedTuple):
-    """All goes by position among the outputs of an iteration, and has only what Python can compute."""
+    """A loop's length, and the values in it that Python can compute, by position among an iteration's outputs."""
 
     iterations: int
     last: Mapping[int, Any]  # of the carry

@@ -31,7 +31,7 @@ class Variation(NamedTuple):
 
 
 class Leaves:
-    """Of one merge."""
+    """Collects the outputs of one merge, and gives the template a part for each array, number or text."""
 
     def __init__(self, construct: Construct, outcomes: Sequence[Outcome], audience: Audience) -> None:
         self.variations: list[Variation] = []

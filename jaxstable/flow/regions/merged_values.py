@@ -36,7 +36,7 @@ class Audience(enum.Enum):
 
 
 class MergedValue(FixedForm):
-    """One of these forms."""
+    """A form that makes a deferred tracer, or what the caller gets in its place, from the leaves of a merge."""
 
     def outline(self) -> Hashable:
         """Equal for two that make the same of the same leaves."""
@@ -45,7 +45,7 @@ class MergedValue(FixedForm):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class MergedNumber(MergedValue):
-    """Its lists have an item for each case. A loop sets `bounds` and `value` to what it has found."""
+    """Makes a number. Its lists have an item for each case. A loop sets `bounds` and `value` to what it has found."""
 
     label: str
     sorts: Sequence[Sort]
@@ -97,7 +97,7 @@ class MergedStack(MergedValue):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class MergedRow(MergedValue):
-    """One of those."""
+    """Makes one row of a `MergedStack`."""
 
     position: int
     audience: Audience
@@ -114,7 +114,7 @@ class MergedRow(MergedValue):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class MergedText(MergedValue):
-    """One that every path has made in the same way."""
+    """Makes a text that every path has put together in the same way."""
 
     build: Callable[[Sequence], str]
     preview: str

@@ -1,4 +1,4 @@
-"""`raise` and `except`, and the values in messages."""
+"""`raise`, `except` and `with`, and the values in messages."""
 
 import sys
 
@@ -55,7 +55,7 @@ def check_caught() -> None:
 
 
 class Context:
-    """Nor must a context manager."""
+    """Wraps a context manager of the user's, so that it swallows no signal of ours and no mistake about tracing."""
 
     def __init__(self, manager: object) -> None:
         cls = type(manager)
