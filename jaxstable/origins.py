@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-_OWN = os.path.dirname(__file__) + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep
+GENERATED_FILE = "<jaxstable "  # how the file name of generated code starts
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
 # Known to keep no settings in module globals, beyond those that the guards check by name. Library rules add to these.
 _stateless_packages = {"jax", "jaxlib", "jaxstable", "ml_dtypes", "numpy", "opt_einsum", "scipy", "wrapt"}
@@ -37,7 +38,7 @@ def _library_roots() -> tuple[str, ...]:
 
 
 def is_own_file(filename: str) -> bool:
-    return filename.startswith((_OWN, "<jaxstable "))
+    return filename.startswith((OWN_FOLDER, GENERATED_FILE))
 
 
 def is_jax_file(filename: str) -> bool:

@@ -72,7 +72,7 @@ def cond_dispatch(
             running past it is an error.
         max_paths: How many paths may be traced one by one where arms cannot be merged. A value above the default
             also raises the budget for tracing.
-        **options: The options of `jax.jit`.
+        **options: The options of `stable_jit`.
 
     Example:
         >>> @cond_dispatch

@@ -1,15 +1,26 @@
 """`stable_jit`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
+from jaxstable import origins
 from jaxstable.api.options import Jit, require_callable
 from jaxstable.api.wrapper import P, R, Shortcut, Wrapped, wrap, wrap_with
 
 
 class StableJit(Jit):
     """`stable_jit` with some options."""
+
+    embeds_constants = True
+
+    def require_suitable(self, fun: Callable) -> None:
+        if inspect.isgeneratorfunction(fun):
+            raise TypeError(
+                f"{origins.user_site()}: stable_jit expected a function, but got a generator function, whose body "
+                "would run only after the trace. Return a list or an array instead."
+            )
 
     def decorator(self) -> Callable[[Callable], Callable]:
         return functools.partial(stable_jit, **self.options)
@@ -31,7 +42,7 @@ def stable_jit(fun: Callable | None = None, /, **options: object) -> Any:
 
     Args:
         fun: Any callable. Without it, the result is a decorator.
-        **options: The options of `jax.jit`.
+        **options: The options of `jax.jit`, `graph` and `graph_updates` of `nnx.jit`, and `donate` of `eqx.filter_jit`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -46,4 +57,6 @@ def stable_jit(fun: Callable | None = None, /, **options: object) -> Any:
         if fun is None:
             return functools.partial(stable_jit, **options)
         require_callable(fun, "stable_jit")
+    if type(fun) is staticmethod:
+        return staticmethod(stable_jit(fun.__func__, **options))
     return wrap_with(fun, StableJit(fun, options)) if options else wrap(fun, _without_options.runner(fun))

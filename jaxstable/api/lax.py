@@ -1,5 +1,7 @@
 """Replacements for the control flow of `jax.lax`, with the same signatures."""
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,20 +16,22 @@ from jaxstable.capture import values
 from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.sources import ITEM, Step
 from jaxstable.capture.usage import CALLED, Usage
-from jaxstable.compat import originals, traces
+from jaxstable.compat import jits, originals, traces
+from jaxstable.compat.classes import Aval
 from jaxstable.tracing.transform import Transform
 
 Carry = TypeVar("Carry")
 _UNSET = object()
 _CARRY = "the carry before and after a step"
-# In place of the fixed bounds of a `fori_loop`: they were concrete, and are traced only to save compiles.
-_WERE_CONCRETE = "traced to save compiles"
+_INT32 = range(-(2**31), 2**31)
 
 
 class _Lax(Transform):
     """One function of `jax.lax`. The `fun` of its calls is the user's function, or a tuple of them."""
 
     carries_scalars = True
+    # The trace around it must see which operands come back unchanged, as it does with `lax`.
+    jit_options = types.MappingProxyType({"inline": jits.INLINE_WHEN_TRACED})
 
     def __init__(
         self,
@@ -58,8 +62,19 @@ class _Lax(Transform):
         return self._plain(call.fun, *call.args)
 
 
+def _split_scanned(xs: object) -> Split:
+    inputs = Split.of_input(xs)
+    for path, leaf in jax.tree.leaves_with_path(xs):
+        if values.is_tracer(leaf) and not leaf.ndim and jax.typeof(leaf).weak_type:  # what a Python scalar becomes
+            raise ValueError(
+                f"{origins.user_site()}: `xs{jax.tree_util.keystr(path)}` is a number, with no leading axis to scan "
+                "over. To go through a list of numbers, pass jnp.array(xs)."
+            )
+    return inputs
+
+
 def _scan(f: Callable, init: object, xs: object, length: int | None, reverse: bool, unroll: int) -> tuple:
-    carry, inputs = Split.of_input(init), Split.of_input(xs)
+    carry, inputs = Split.of_input(init), _split_scanned(xs)
     outputs = []
 
     def step(state: object, x: object) -> Any:
@@ -96,20 +111,11 @@ def _plain_fori_loop(body: Callable, init: object, traced_bounds: tuple, fixed_b
 
 def _fori_loop(body: Callable, init: object, traced_bounds: tuple, fixed_bounds: tuple, unroll: int) -> object:
     carry = Split.of_input(init)
-    if fixed_bounds == _WERE_CONCRETE:
-        traced_bounds = tuple(map(_like_concrete_bound, traced_bounds))
 
     def step(i: jax.Array, state: object) -> object:
         return carry.dynamic_part_of(body(i, carry.join(state)), _CARRY)
 
     return carry.join(_plain_fori_loop(step, carry.dynamic, traced_bounds, fixed_bounds, unroll))
-
-
-def _like_concrete_bound(bound: jax.Array) -> ArrayLike:
-    """With concrete bounds of any type, lax gives the body a weakly typed index."""
-    if not values.is_tracer(bound):
-        return int(bound)
-    return bound if bound.shape else traces.set_weak_type(bound, jax.typeof(0).dtype, True)
 
 
 def _choose(choose: Callable, branches: Sequence[Callable], index: ArrayLike, operands: tuple) -> object:
@@ -151,7 +157,7 @@ def _plain_map(f: Callable, xs: object, batch_size: int | None) -> object:
 
 
 def _map(f: Callable, xs: object, batch_size: int | None) -> object:
-    inputs = Split.of_input(xs)
+    inputs = _split_scanned(xs)
     outputs = []
 
     def step(x: object) -> object:
@@ -215,11 +221,27 @@ def stable_fori_loop(
     args: tuple
     if values.is_tracer(lower) or values.is_tracer(upper):
         args = (init_val, bounds, None, unroll)
-    elif unroll is None and traces.is_top_level():
-        args = (init_val, bounds, _WERE_CONCRETE, unroll)
+    elif unroll is None and traces.is_top_level() and (integers := _as_integers(lower, upper)):
+        args = (init_val, integers, None, unroll)  # traced, to save compiles
     else:
         args = (init_val, None, tuple(map(_on_host, bounds)), unroll)
     return _FORI.runner(body_fun).call(body_fun, *args)
+
+
+def _as_integers(lower: Any, upper: Any) -> tuple[int, int] | None:
+    """For concrete bounds of any type, lax counts with Python's ints. None if those could not be traced."""
+    if type(lower) is not int or type(upper) is not int:
+        if not (values.is_jax_value(lower) and values.is_jax_value(upper)):
+            return None
+        _require_valid_bounds(jax.typeof(lower), jax.typeof(upper))
+        lower, upper = int(lower), int(upper)
+    return (lower, upper) if lower in _INT32 and upper in _INT32 else None
+
+
+@functools.lru_cache(64)
+def _require_valid_bounds(lower: Aval, upper: Aval) -> None:
+    """By JAX's own rules, and with its messages."""
+    originals.eval_shape(lambda *bounds: originals.fori_loop(*bounds, lambda _, carry: carry, None), lower, upper)
 
 
 def _on_host(bound: ArrayLike) -> ArrayLike:

@@ -1,5 +1,7 @@
 """Ahead-of-time use of a wrapper: `trace`, `lower`, `eval_shape` and `precompile`."""
 
+import itertools
+import operator
 from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
@@ -7,49 +9,84 @@ import jax
 import wrapt
 
 from jaxstable.api.options import Jit
-from jaxstable.cache import relocation
 from jaxstable.cache.entry import Invocation
-from jaxstable.cache.runner import Runner, runner_of
+from jaxstable.cache.runner import Runner
 from jaxstable.capture import kinds, values
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.templates import Template
-from jaxstable.compat import jits, originals
+from jaxstable.compat import jits, originals, traces
+from jaxstable.compat.classes import Aval
 from jaxstable.errors import ControlFlowError
 from jaxstable.programs.running import same_on_every_process
+from jaxstable.tracing import shardings
 from jaxstable.tracing.transform import Transform
 
 # Calls a compiled stage with the arguments that the user gave it.
 _RunCompiled: TypeAlias = Callable[[Callable, tuple, Keywords], object]
+_SHARDINGS = ("in_shardings", "out_shardings")
 
 
 def precompile(runner: Runner, call: Call) -> None:
-    invocation = runner.prepare(call)
+    _, invocation = _prepare(runner, call)
     if invocation is None:
         return
     entry = invocation.entry
     with same_on_every_process():
         if entry.executor is entry.program.jitted:
-            _lower(invocation).compile()
+            _trace_program(invocation).lower().compile()
         else:
             entry.executor.precompile(*invocation.operands)  # type: ignore[attr-defined]
 
 
-def _lower(invocation: Invocation) -> jax.stages.Lowered:
-    jitted = invocation.entry.program.jitted
+def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
+    """Also gives the call in which whatever describes an array has become a `jax.ShapeDtypeStruct`."""
+    call = _with_descriptions(runner, call, lambda leaf: isinstance(leaf, Aval))
     try:
-        return jitted.lower(*invocation.operands)
-    except ValueError as error:
-        return jitted.lower(*relocation.with_host_copies(error, invocation).operands)
+        return call, runner.prepare(call)
+    except (TypeError, AttributeError):
+        # JAX takes any object with a shape and a dtype for an array. Here it may also be a static one, which goes first.
+        described = _with_descriptions(runner, call, _looks_like_an_array)
+        if described is call:
+            raise
+    return described, runner.prepare(described)
+
+
+def _looks_like_an_array(leaf: object) -> bool:
+    return not values.is_traceable(leaf) and hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def _with_descriptions(runner: Runner, call: Call, describes: Callable[[object], bool]) -> Call:
+    """The call itself if no leaf `describes` an array."""
+
+    def replaced(key: int | str, argument: object) -> object:
+        if key in static:
+            return argument
+        return shardings.map_leaves(lambda x, _: traces.shape_struct(x) if describes(x) else x, None, argument, "")
+
+    static = runner.transform.static.keys_in(call)
+    args = tuple(itertools.starmap(replaced, enumerate(call.args)))
+    kwargs = {name: replaced(name, value) for name, value in call.kwargs.items()}
+    is_same = all(map(operator.is_, (*args, *kwargs.values()), (*call.args, *call.kwargs.values())))
+    return call if is_same else Call(call.fun, args, kwargs)
+
+
+def _trace_program(invocation: Invocation) -> jax.stages.Traced:
+    program, operands = invocation.entry.program, invocation.operands
+    return program.jitted.trace(*(program.placement.place(operands) or operands))
 
 
 def eval_shape(runner: Runner, call: Call) -> Any:
     def inline(*args: object, **kwargs: object) -> object:
         return runner.transform.call_inline(Call(call.fun, args, kwargs))
 
-    invocation = runner.prepare(call)
+    call, invocation = _prepare(runner, call)
     if invocation is None:
         return originals.eval_shape(inline, *call.args, **call.kwargs)
+    return _shapes(invocation)
+
+
+def _shapes(invocation: Invocation) -> object:
     entry = invocation.entry
     if entry.policy is not None and len(entry.templates) > 1:
         raise ControlFlowError(f"{entry.policy.difference()}\nSo the result has no one shape for eval_shape to give.")
@@ -63,18 +100,17 @@ def eval_shape(runner: Runner, call: Call) -> Any:
 def trace(runner: Runner, call: Call) -> Any:
     """Wrap the call in a `jax.jit` of its own, so that JAX's stages see the user's own arguments."""
     transform = runner.transform
-    invocation = runner.prepare(call)
+    call, invocation = _prepare(runner, call)
     declared = _DeclaredStatics(call, transform)
-    if invocation is not None and invocation.entry.changes_objects:
-        # JAX's own compiled form would drop the updates. The wrapper's call finds the same executable.
-        traced = invocation.entry.program.jitted.trace(*invocation.operands)
-        return _Stage(traced, lambda _, args, kwargs: declared.call(runner, args, kwargs))
-    if "compiler_options" in transform.jit_options:  # JAX allows them only on the outermost jit
-        runner = runner_of(call.fun, transform.without_option("compiler_options"))
+    if invocation is not None and not _suits_jaxs_stages(invocation, transform):
+        # The wrapper's call finds the same executable.
+        return _Stage(
+            _trace_program(invocation), lambda _, args, kwargs: _call(runner, declared.put_back(args, kwargs))
+        )
     undeclared = _StaticLeaves(declared.others, invocation.entry.concrete_leaves if invocation else ())
 
     def call_wrapper(*args: object, **kwargs: object) -> object:
-        return declared.call(runner, *undeclared.restore((args, kwargs)))
+        return _call_without_jit(runner, declared.put_back(*undeclared.restore((args, kwargs))))
 
     def run_compiled(compiled: Callable, args: tuple, kwargs: Keywords) -> object:
         args, kwargs = undeclared.remove((args, kwargs))
@@ -83,8 +119,29 @@ def trace(runner: Runner, call: Call) -> Any:
     call_wrapper.__name__ = call_wrapper.__qualname__ = runner.function.name
     jitted = originals.jit(call_wrapper, **_outer_options(call, transform, declared))
     args, kwargs = undeclared.remove(declared.others) if undeclared.exist else declared.others
+    jits.name_inputs(call_wrapper, runner.function.definition_of(call.fun), declared.leaf_names(args, kwargs))
     traced = jitted.trace(*args, **kwargs)
     return _Stage(traced, run_compiled) if undeclared.exist else traced
+
+
+def _suits_jaxs_stages(invocation: Invocation, transform: Transform) -> bool:
+    """JAX's compiled form would drop updates. It knows no library's shardings, and returns only arrays."""
+    entry = invocation.entry
+    if entry.changes_objects or shardings.has_library_prefix((transform.in_shardings, transform.out_shardings)):
+        return False
+    return len(entry.templates) != 1 or all(map(values.is_traceable, jax.tree.leaves(_shapes(invocation))))
+
+
+def _call(runner: Runner, call: Call) -> object:
+    return runner.call(call.fun, *call.args, **call.kwargs)
+
+
+def _call_without_jit(runner: Runner, call: Call) -> object:
+    """Under a `jax.jit` that has the same name and options as the program."""
+    if (invocation := runner.prepare(call)) is None:
+        return runner.transform.call_inline(call)
+    with invocation.entry.program.inlined():
+        return invocation.run()
 
 
 class _DeclaredStatics:
@@ -99,11 +156,16 @@ class _DeclaredStatics:
         other_args = tuple(call.args[position] for position in self.other_positions)
         self.others = other_args, {name: value for name, value in call.kwargs.items() if name not in keys}
 
-    def call(self, runner: Runner, args: tuple, kwargs: Keywords) -> object:
+    def leaf_names(self, args: tuple, kwargs: Keywords) -> list[str]:
+        """JAX's names for the leaves of the other arguments."""
+        whole = self.put_back(args, kwargs)
+        return jits.leaf_names(self._fun, whole.args, whole.kwargs, list(self._positional), list(self._named))
+
+    def put_back(self, args: tuple, kwargs: Keywords) -> Call:
         all_args = list(args)
         for position, value in self._positional.items():
             all_args.insert(position, value)
-        return runner.call(self._fun, *all_args, **{**kwargs, **self._named})
+        return Call(self._fun, tuple(all_args), {**kwargs, **self._named})
 
 
 class _StaticLeaves:
@@ -135,7 +197,7 @@ class _StaticLeaves:
 def _outer_options(call: Call, transform: Transform, declared: _DeclaredStatics) -> Keywords:
     """The user's options, for a function that takes only the arguments that are not declared static."""
     given = transform.options if isinstance(transform, Jit) else {}
-    options = {name: value for name, value in given.items() if name not in jits.ResolvedArgnums._fields}
+    options = {name: value for name, value in given.items() if name in (*transform.jit_options, *_SHARDINGS)}
     donated = transform.donated.keys_in(call)
     options["donate_argnums"] = tuple(new for new, old in enumerate(declared.other_positions) if old in donated)
     options["donate_argnames"] = tuple(key for key in donated if isinstance(key, str))

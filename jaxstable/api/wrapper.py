@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Hashable
@@ -16,7 +17,7 @@ from jaxstable.cache import functions
 from jaxstable.cache.functions import CacheInfo
 from jaxstable.cache.runner import Runner, runner_of
 from jaxstable.capture import layouts, sources
-from jaxstable.capture.calls import Call
+from jaxstable.capture.calls import Call, Keywords
 from jaxstable.tracing.transform import Transform
 
 P = ParamSpec("P")
@@ -79,7 +80,7 @@ class _Methods:
 
     def __deepcopy__(self, memo: dict) -> Any:
         fun = copy.deepcopy(self.__wrapped__, memo)
-        return self if fun is self.__wrapped__ else wrap(fun, self._self_runner)
+        return self if fun is self.__wrapped__ else _wrap_like(self, fun)
 
     def __reduce_ex__(self, protocol: object) -> Any:
         fun = self.__wrapped__
@@ -89,10 +90,12 @@ class _Methods:
             return name
         if type(fun) is MethodType and getattr(fun.__self__, fun.__name__, None) == self:
             return getattr, (fun.__self__, fun.__name__)
-        transform = self._self_runner.transform
-        if transform.unbound is not None:
-            return operator.methodcaller("__get__", fun.__self__), (wrap_with(fun.__func__, transform.unbound),)
-        return transform.decorator(), (fun,)
+        if type(self) is BoundWrapper:
+            return operator.methodcaller("__get__", fun.__self__), (self.__func__,)
+        return self._self_runner.transform.decorator(), (fun,)
+
+    def _call_with(self, args: tuple, kwargs: Keywords) -> Call:
+        return Call(self.__wrapped__, args, kwargs)
 
     # `stages` is imported at first use, like all that only a miss needs.
 
@@ -100,7 +103,7 @@ class _Methods:
         """Trace for these arguments, like `jax.jit(...).trace`. Captured values are fixed as they are now."""
         from jaxstable.api import stages
 
-        return stages.trace(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        return stages.trace(self._self_runner, self._call_with(args, kwargs))
 
     def lower(self, /, *args: object, **kwargs: object) -> Any:
         """Lower for these arguments, like `jax.jit(...).lower`. Captured values are fixed as they are now."""
@@ -110,13 +113,13 @@ class _Methods:
         """The shapes and dtypes of the result, without compiling or running anything."""
         from jaxstable.api import stages
 
-        return stages.eval_shape(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        return stages.eval_shape(self._self_runner, self._call_with(args, kwargs))
 
     def precompile(self, /, *args: object, **kwargs: object) -> None:
         """Compile all that a call with such arguments can need. Arrays may be `jax.ShapeDtypeStruct`s."""
         from jaxstable.api import stages
 
-        stages.precompile(self._self_runner, Call(self.__wrapped__, args, kwargs))
+        stages.precompile(self._self_runner, self._call_with(args, kwargs))
 
     def clear_cache(self) -> None:
         """Forget the programs and counters of this function, for all its wrappers."""
@@ -142,28 +145,48 @@ class Wrapper(_Methods, wrapt.BaseObjectProxy):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
+        unbound = _get_runner(self)
         method = MethodType(_get_wrapped(self), instance)
-        latest_class, runner = _get_runner(self).latest_bound
+        latest_class, runner = unbound.latest_bound
         if latest_class() is not type(instance):
-            runner = self._self_runner.for_method(method)
+            runner = unbound.for_method(method)
         bound = BoundWrapper()
         bound.__wrapped__ = method
+        bound.__func__ = self
         bound._self_runner = runner
-        bound.__call__ = MethodType(runner.call, method)
+        bound.__call__ = MethodType(self, instance) if runner is unbound else MethodType(runner.call, method)
         return bound
 
 
 class BoundWrapper(_Methods):
     # A wrapper of a bound method. One is made for every call, and wrapt's proxy would add a tenth to a small one.
 
-    __slots__ = ("__call__", "__weakref__", "__wrapped__", "_self_runner")
+    __slots__ = ("__call__", "__func__", "__weakref__", "__wrapped__", "_self_runner")
     __call__: Callable
+    __func__: Wrapper
     __class__ = property(lambda self: MethodType)  # type: ignore[assignment]
     __doc__ = property(lambda self: self.__wrapped__.__doc__)  # type: ignore[assignment]
     __module__ = property(lambda self: self.__wrapped__.__module__)  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+    def _call_with(self, args: tuple, kwargs: Keywords) -> Call:
+        method = self.__wrapped__
+        # The stages of a method under `jax.jit` take the instance again.
+        if args and args[0] is method.__self__ and not _can_bind(method, args, kwargs):
+            args = args[1:]
+        if self._self_runner is self.__func__._self_runner:
+            return Call(method.__func__, (method.__self__, *args), kwargs)
+        return Call(method, args, kwargs)
+
+
+def _can_bind(function: Callable, args: tuple, kwargs: Keywords) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 _set_runner, _set_call = (vars(Wrapper)[name].__set__ for name in ("_self_runner", "__call__"))
@@ -176,6 +199,15 @@ def wrap(fun: Callable, runner: Runner) -> Any:
     _set_runner(wrapper, runner)
     _set_call(wrapper, MethodType(runner.call, fun))
     return wrapper
+
+
+def _wrap_like(original: _Methods, fun: Any) -> Any:
+    """The same kind of wrapper, around a copy of its function."""
+    if type(original) is BoundWrapper:
+        unbound = original.__func__
+        unbound = unbound if fun.__func__ is unbound.__wrapped__ else wrap(fun.__func__, unbound._self_runner)
+        return unbound.__get__(fun.__self__)
+    return wrap(fun, original._self_runner)
 
 
 def wrap_with(fun: Callable, transform: Transform) -> Any:
@@ -198,6 +230,7 @@ class Shortcut:
                 return self._known[id(fun.__func__), id(type(fun.__self__))][0]
         except KeyError:
             pass
+        self.transform.require_suitable(fun)
         runner = runner_of(fun, self.transform)
         if len(self._known) > _MAX_SHORTCUTS:
             self._known.clear()
@@ -218,5 +251,5 @@ def _options_of(wrapper: _Methods) -> tuple:
 
 # A wrapper that another function captures is walked and copied like a jitted function.
 layouts.COMPOSITES[Wrapper] = layouts.COMPOSITES[BoundWrapper] = layouts.Composite(
-    (sources.WRAPPED,), lambda original, fun: wrap(fun, original._self_runner), _options_of, passes_objects_on=True
+    (sources.WRAPPED,), _wrap_like, _options_of, passes_objects_on=True
 )

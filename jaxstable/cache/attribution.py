@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.capture import values
@@ -34,10 +33,9 @@ class Cause(NamedTuple):
 class ProgramObserver:
     """Marks the running thread for one program, and notices when it compiles again for other shardings."""
 
-    def __init__(self, function: FunctionCache, operand_labels: Sequence[str | None], argument_count: int) -> None:
+    def __init__(self, function: FunctionCache, operand_labels: Sequence[str | None]) -> None:
         self.function = function
         self._labels = operand_labels  # None for an operand that the entry keeps
-        self._argument_count = argument_count
         self._placement: Facts | None = None  # of the operands at the latest compile
         _listen_for_ever()
 
@@ -50,7 +48,7 @@ class ProgramObserver:
     def note_compile(self, operands: tuple, was_traced: bool) -> None:
         before = self._placement
         self._placement = {
-            position: Fact(label, Expectation(Topic.SHARDING, _sharding_text(operand, position < self._argument_count)))
+            position: Fact(label, Expectation(Topic.SHARDING, _sharding_text(operand)))
             for position, (label, operand) in enumerate(zip(self._labels, operands))
             if label is not None and type(operand) is not jax.Ref
         }
@@ -118,9 +116,7 @@ def _listen_for_ever() -> None:
     events.listen(on_phase)
 
 
-def _sharding_text(operand: Any, is_argument: bool) -> str:
-    if type(operand) is np.ndarray and not is_argument:  # see `relocation`
-        return "copied through the host"
+def _sharding_text(operand: Any) -> str:
     if not getattr(operand, "committed", False):
         return "uncommitted, with no sharding"
     devices = sorted(device.id for device in operand.sharding.device_set)

@@ -15,7 +15,7 @@ from jaxstable.cache.guarding import Guarding, guard_for
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture import generators, kinds, walk
 from jaxstable.capture.calls import Call
-from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.snapshot import Kind, Node, Snapshot, released
 from jaxstable.capture.sources import ARGS, KWARGS, Source
 from jaxstable.compat import config, traces
 from jaxstable.guards.explanation import Facts
@@ -37,6 +37,7 @@ class Compiled(NamedTuple):
     facts: Facts
     obstacle: str | None  # why the entry has no guard
     frozen_generator: str | None  # the module of a global generator whose draws the entry repeats
+    compared_table: str | None  # the name of a large NumPy array that each hit compares
 
 
 class _Backoff:
@@ -69,6 +70,7 @@ class Compiler:
         self._backoff = _Backoff()
         self._latest_names: tuple[Hashable, Sequence[str]] = (None, ())
 
+    @released()
     def compile(self, call: Call, trial: Trial) -> Compiled | None:
         """None if the call must run inline."""
         snapshot = self._snapshot(call)
@@ -97,7 +99,11 @@ class Compiler:
             name for name, state in _states_of_global_generators(snapshot).items() if state != global_states.get(name)
         )
         frozen = None if entry.guard is None else next(drawn_from, None)
-        return Compiled(Invocation(entry, inputs), is_new, guarding.facts, guarding.obstacle, frozen)
+        # The variables of a piece are its caller's locals, which are seldom tables.
+        is_compared = entry.guard is not None and not self._transform.is_piece
+        table = operands.large_writable_table(traced.request.snapshot) if is_compared else None
+        invocation = Invocation(entry, inputs)
+        return Compiled(invocation, is_new, guarding.facts, guarding.obstacle, frozen, table and table.label)
 
     def verify(self, expected: Expected, call: Call) -> None:
         traced = self._trace(call, self._transform.trial(), self._snapshot(call), expected.top_level, expected.inputs)
@@ -143,25 +149,28 @@ class Compiler:
 
     def _program(self, traced: TracedCall, suppliers: Sequence[Supplier], values: list[object]) -> tuple[Program, bool]:
         """Also says whether it is new."""
-        function, request = self._function, traced.request
+        request = traced.request
         aliases_scalars = any(not node.value.ndim for node in request.snapshot.of_kind(Kind.NUMPY))
-        draft = Draft(
-            traced.recording.jaxpr, traced.fingerprint, _signature(traced), values, request.top_level, aliases_scalars
-        )
+        signature = _signature(traced, suppliers)
+        draft = Draft(traced.recording.jaxpr, traced.fingerprint, signature, values, request.top_level, aliases_scalars)
+        return find_or_make_program(self._function, draft, suppliers)
+
+
+def find_or_make_program(function: FunctionCache, draft: Draft, suppliers: Sequence[object]) -> tuple[Program, bool]:
+    """Also says whether it is new. The nodes among the `suppliers` give their names to its operands."""
+    with store.lock:
+        if (known := function.programs.find(draft)) is not None:
+            return known, False
+        holes = function.programs.holes_for(draft)
+    labels = [supplier.label if isinstance(supplier, Node) else None for supplier in suppliers]
+    program = Program(function.name, draft._replace(labels=labels), holes, ProgramObserver(function, labels))
+    if collection.is_shareable(draft):
         with store.lock:
-            if (known := function.programs.find(draft)) is not None:
-                return known, False
-            holes = function.programs.holes_for(draft)
-        labels = [supplier.label if isinstance(supplier, Node) else None for supplier in suppliers]
-        observer = ProgramObserver(function, labels, draft.signature.argument_count)
-        program = Program(function.name, draft, holes, observer)
-        if collection.is_shareable(draft):
-            with store.lock:
-                if (other_threads := function.programs.find(draft)) is not None:
-                    return other_threads, False
-                function.programs.add(draft, program, settings.max_per_function())
-                store.note_programs(function)
-        return program, True
+            if (other_threads := function.programs.find(draft)) is not None:
+                return other_threads, False
+            function.programs.add(draft, program, settings.max_per_function())
+            store.note_programs(function)
+    return program, True
 
 
 def _states_of_global_generators(snapshot: Snapshot) -> dict[str, bytes]:
@@ -169,7 +178,7 @@ def _states_of_global_generators(snapshot: Snapshot) -> dict[str, bytes]:
     return {name: generators.state_of(sys.modules[name]) for name in sorted(reached) if name in sys.modules}
 
 
-def _signature(traced: TracedCall) -> Signature:
+def _signature(traced: TracedCall, suppliers: Sequence[Supplier]) -> Signature:
     request, arguments, results = traced.request, traced.recording.arguments, traced.recording.results
     transform = request.transform
     in_shardings = out_shardings = None
@@ -186,6 +195,8 @@ def _signature(traced: TracedCall) -> Signature:
         out_tree=results.out_tree,
         options=tuple(transform.jit_options.items()),
         context=config.trace_context(),
+        embedded=operands.embedded(traced, suppliers),
+        hides_unused_donations=transform.hides_unused_donations,
     )
 
 

@@ -97,7 +97,7 @@ class FunctionCache:
         self._has_evicted = False
         self._hits_at_misses: collections.deque[int] = collections.deque(maxlen=_MISSES_BEFORE_WARNING)
         self._has_warned = False
-        self._has_warned_of_draws = False
+        self._warned_of: set[Hashable] = set()
 
     def definition_of(self, fun: object) -> str:
         """Where this form of the function stands. A notebook's cell may have moved it."""
@@ -149,13 +149,25 @@ class FunctionCache:
         self._has_evicted = True
 
     def note_frozen_draw(self, module: str) -> None:
+        self.warn_once(
+            "draws",
+            f"{self.title} draws from the global generator of `{module}`. As under jax.jit, the draw was made "
+            "once, while tracing, and every call repeats it. Use jax.random with a key, or pass the draw in.",
+        )
+
+    def note_compared_table(self, name: str) -> None:
+        self.warn_once(
+            "tables",
+            f"{self.title} reads `{name}`, a large NumPy array that can be written to, so every call compares all of "
+            f"it with a copy. Make it a JAX array with jnp.asarray. Or, if it never changes, make it read-only with "
+            f"`{name}.flags.writeable = False`, and likewise any array of which it is a view.",
+        )
+
+    def warn_once(self, topic: Hashable, message: str) -> None:
         with store.lock:
-            has_warned, self._has_warned_of_draws = self._has_warned_of_draws, True
+            has_warned = topic in self._warned_of
+            self._warned_of.add(topic)
         if not has_warned:
-            message = (
-                f"{self.title} draws from the global generator of `{module}`. As under jax.jit, the draw was made "
-                "once, while tracing, and every call repeats it. Use jax.random with a key, or pass the draw in."
-            )
             _warn(message, UserWarning)
 
     def _report(self, reason: Reason) -> None:

@@ -98,4 +98,5 @@ def _like_arrays(traced: TracedCall) -> Collection[Node]:
 
 def _stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
     compared = [check.saved for check in plan.checks if isinstance(check, SameBuffer)]
-    return sum(array.nbytes for array in (*compared, *suppliers) if isinstance(array, np.ndarray))
+    mirrored = [each.value for each in suppliers if isinstance(each, Node) and each.kind is Kind.NUMPY]
+    return sum(array.nbytes for array in (*compared, *mirrored, *suppliers) if isinstance(array, np.ndarray))

@@ -2,17 +2,20 @@
 
 import collections
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxstable.cache import store
 from jaxstable.capture import values
-from jaxstable.capture.snapshot import Kind, Node
-from jaxstable.compat import wide
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.sources import ARGS, FUN, KWARGS, SELF
+from jaxstable.compat import devices, wide
+from jaxstable.compat.classes import Aval
 from jaxstable.guards.plan import CopyOf, Operand, Stored
 from jaxstable.programs.fingerprint import CapturedInput
-from jaxstable.tracing import hoisting
+from jaxstable.tracing import hoisting, shardings
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import TraceHistory
 from jaxstable.tracing.numbers import HostNumber
@@ -36,7 +39,7 @@ def suppliers_of(traced: TracedCall) -> list[Supplier]:
             suppliers.append(inputs[extra.position])
         elif type(extra.value) is HostNumber:
             suppliers.append(extra.value.node)
-        elif values.is_array(extra.value):
+        elif values.is_array(extra.value) or not isinstance(extra.aval, Aval):
             suppliers.append(untraced.get(id(extra.value), extra.value))
         else:
             suppliers.append(wide.constant(extra.value, extra.aval.dtype))
@@ -52,11 +55,37 @@ def current_value(supplier: Supplier) -> object:
 
 def for_guard(supplier: Supplier) -> Operand:
     if isinstance(supplier, Node):
-        return CopyOf(supplier.source) if supplier.kind is Kind.NUMPY else supplier.source
-    if values.is_array(supplier):
-        return Stored(supplier)
-    with jax.core.eval_context():
-        return Stored(jax.device_put(supplier))
+        return CopyOf(supplier.source, jax.typeof(supplier.value)) if supplier.kind is Kind.NUMPY else supplier.source
+    return Stored(on_device(supplier))
+
+
+def on_device(constant: Any) -> jax.Array:
+    return devices.upload(constant, jax.typeof(constant)) if values.is_numeric_numpy(constant) else constant
+
+
+def embedded(traced: TracedCall, suppliers: Sequence[Supplier]) -> frozenset[int]:
+    """The positions of the operands that would be constants to `jax.jit`. It has nothing like written state."""
+    request, count = traced.request, len(traced.recording.arguments)
+    if not request.transform.embeds_constants or traced.recording.results.updated:
+        return frozenset()
+    passed = [node for root in (ARGS, KWARGS) for node in request.snapshot.roots[root].branches()]
+    passed = [node for node in passed if node not in request.static]
+    if request.transform.takes_self and SELF in request.snapshot.roots[FUN].children:
+        passed.append(request.snapshot.roots[FUN].children[SELF])
+    is_held = set().union(*map(shardings.below, passed)) if len(suppliers) > count else set()
+    return frozenset(
+        position
+        for position, supplier in enumerate(suppliers[count:], count)
+        if not isinstance(supplier, Node) or supplier not in is_held
+    )
+
+
+def large_writable_table(snapshot: Snapshot) -> Node | None:
+    """One that each hit has to compare from end to end, though the function only reads it."""
+    for node in snapshot.of_kind(Kind.NUMPY):
+        if node.value.nbytes > store.HEAVY_BYTES and not node.written and not values.is_frozen_table(node.value):
+            return node
+    return None
 
 
 def swappable(traced: TracedCall, suppliers: Sequence[Supplier], history: TraceHistory) -> list[Node]:

@@ -5,7 +5,7 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxstable import loading
 from jaxstable.cache import attribution, functions, relocation, store, table
@@ -13,8 +13,8 @@ from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.table import Row, Table
 from jaxstable.capture.calls import Call, Keywords
-from jaxstable.compat import config, error_kinds
-from jaxstable.guards.miss import Miss
+from jaxstable.compat import config, error_kinds, traces
+from jaxstable.guards.miss import RECOVERABLE, Miss
 from jaxstable.programs import fresh
 from jaxstable.programs.running import WrongProgram, same_on_every_process
 from jaxstable.tracing.transform import Transform, Trial
@@ -50,17 +50,18 @@ class Runner:
         self._route_to(self._call_recent)
 
     def for_method(self, method: types.MethodType) -> "Runner":
-        """The runner for this function once it is bound to an instance."""
+        """The runner for this function once it is bound. This one, if the instance must stay an argument."""
         owner = type(method.__self__)
         key = owner.__module__, owner.__qualname__
         if key not in self._bound:
-            self._bound[key] = runner_of(method, self.transform.bound())
+            is_argument = self.transform.is_about_self(method)
+            self._bound[key] = self if is_argument else runner_of(method, self.transform.bound())
         self.latest_bound = weakref.ref(owner), self._bound[key]
         return self._bound[key]
 
     def related_functions(self) -> list[FunctionCache]:
         """This function, and its bound forms if it is a method."""
-        return [self.function, *(runner.function for runner in self._bound.values())]
+        return [self.function, *(runner.function for runner in self._bound.values() if runner is not self)]
 
     # The fast routes
 
@@ -73,7 +74,7 @@ class Runner:
             return self._search(Call(fun, args, kwargs))
         try:
             result = row.check(fun, args, kwargs, row.execute)
-        except ValueError as error:
+        except RECOVERABLE as error:
             failure = error
         else:
             if type(result) is Miss:
@@ -92,7 +93,7 @@ class Runner:
             return self._search_and_link(missed, hint, Call(fun, args, kwargs))
         try:
             result = row.check(fun, args, kwargs, row.execute)
-        except ValueError as error:
+        except RECOVERABLE as error:
             failure = error
         else:
             if type(result) is Miss:
@@ -116,16 +117,36 @@ class Runner:
         self._is_uniform = False
         self._route_to(self._call_recent)
 
-    def _recover(self, error: ValueError, row: Row, fun: object, args: tuple, kwargs: Keywords) -> Any:
+    def _recover(self, error: Exception, row: Row, fun: object, args: tuple, kwargs: Keywords) -> Any:
         """After a guard has passed, and its entry has raised."""
         call = Call(fun, args, kwargs)
         if type(error) is WrongProgram:
             self._stay_indirect()
             error.__traceback__ = error.__cause__ = None  # its frames hold the arguments, in a cycle
             return self._search(call)
-        if not error_kinds.is_device_mismatch(error) or isinstance(found := table.match(row.entry, call), Miss):
-            raise error
-        return relocation.with_host_copies(error, found).run()
+        if error_kinds.is_refused_transfer(error) and not isinstance(found := table.match(row.entry, call), Miss):
+            return self._after_failed_run(error, found, call)
+        self._raise_at_users_line(error, row.entry, call)
+
+    def _after_failed_run(self, error: Exception, invocation: Invocation, call: Call) -> Any:
+        if error_kinds.is_refused_transfer(error) and (uploaded := relocation.with_explicit_transfers(invocation)):
+            return uploaded.run()
+        self._raise_at_users_line(error, invocation.entry, call)
+
+    def _raise_at_users_line(self, error: Exception, entry: Entry, call: Call) -> NoReturn:
+        """Under `debug_nans`, JAX runs the Python function again, so that a debugger stops in its frame."""
+        transform = self.transform
+        is_harmless = not (transform.is_mapped or transform.is_piece) and (
+            transform.follows_python or not entry.changes_objects
+        )
+        if is_harmless and error_kinds.is_invalid_value(error) and traces.is_top_level():
+            try:
+                transform.call(call)
+            except FloatingPointError as in_python:
+                raise in_python from None
+            except Exception:  # as where it takes a Python scalar for an array
+                pass
+        raise error
 
     # The slow route
 
@@ -141,16 +162,15 @@ class Runner:
         if not (is_nested and self.transform.joins_outer_trace()):
             with fresh.suspended() if is_nested else contextlib.nullcontext():
                 if (found := self._prepare(call)) is not None:
-                    return self._run(*found)
+                    return self._run(call, *found)
         return self.transform.call_inline(call)
 
-    def _run(self, invocation: Invocation, was_traced: bool) -> Any:
-        with attribution.after_trace(invocation.entry.program if was_traced else None):
+    def _run(self, call: Call, invocation: Invocation, was_traced: bool) -> Any:
+        with attribution.after_trace(invocation.entry.program if was_traced else None), same_on_every_process():
             try:
-                with same_on_every_process():
-                    return invocation.run()
-            except ValueError as error:
-                return relocation.with_host_copies(error, invocation).run()
+                return invocation.run()
+            except RECOVERABLE as error:
+                return self._after_failed_run(error, invocation, call)
 
     def prepare(self, call: Call) -> Invocation | None:
         """All that a call does before its program runs. None if it must run inline."""
@@ -186,6 +206,8 @@ class Runner:
         self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
         if compiled.frozen_generator is not None:
             self.function.note_frozen_draw(compiled.frozen_generator)
+        if compiled.compared_table is not None:
+            self.function.note_compared_table(compiled.compared_table)
         return compiled
 
     def _get_compiler(self) -> "Compiler":

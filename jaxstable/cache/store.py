@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jaxstable.cache.runner import Runner
 
 # An entry that holds copies of large NumPy arrays is heavy, and a function may have only a few.
-_HEAVY_BYTES = 1 << 20
+HEAVY_BYTES = 1 << 20
 _MAX_HEAVY = 4
 
 # Guards the bookkeeping only. Nothing is traced, compiled or run while it is held.
@@ -40,7 +40,7 @@ def add_row(runner: "Runner", row: Row) -> None:
 
 
 def _is_heavy(row: Row) -> bool:
-    return row.entry.stored_bytes > _HEAVY_BYTES
+    return row.entry.stored_bytes > HEAVY_BYTES
 
 
 def _evict_one(rows: Sequence[Row]) -> None:

@@ -31,4 +31,13 @@ class Selection(frozenset[int | str]):
     def after_binding(self) -> "Selection":
         """The same arguments of a method, whose first has become part of the callable."""
         shifted: Iterable[int | str] = (key - 1 if type(key) is int and key > 0 else key for key in self if key != 0)
-        return Selection(shifted)
+        return type(self)(shifted)
+
+
+class AllExcept(Selection):
+    """Every argument other than these."""
+
+    __slots__ = ()
+
+    def __contains__(self, key: object) -> bool:
+        return not (type(key) is int and key < 0) and not super().__contains__(key)

@@ -12,6 +12,7 @@ from jaxstable.capture import keys, objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES
 from jaxstable.capture.snapshot import Kind
 from jaxstable.compat import pytrees
+from jaxstable.compat.classes import is_other_jax_type
 
 _PLAIN_DESCRIPTORS = (types.FunctionType, staticmethod, classmethod)
 CONTAINERS = (list, dict, collections.defaultdict, collections.OrderedDict)  # the pytree nodes that can be changed
@@ -27,6 +28,8 @@ def kind_of(value: object) -> Kind:
         return Kind.ARRAY
     if values.is_host_number(value):
         return Kind.IDENTITY
+    if is_other_jax_type(cls):
+        return Kind.OPAQUE  # only JAX may take it apart
     if keys.is_keyed(cls):
         return Kind.KEYED
     if issubclass(cls, np.ndarray):

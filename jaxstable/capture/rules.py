@@ -8,7 +8,7 @@ import ast
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,6 +50,8 @@ class ClassRule:
     returns_scalars_unchanged = False
     # It has `__func__` and `__self__`, and calling it means what calling a bound method does.
     is_bound_method = False
+    # It may stand in `in_shardings` and `out_shardings` for a whole stateful object. See `spread`.
+    is_sharding_prefix = False
 
     def applies_to(self, cls: type) -> bool:
         raise NotImplementedError
@@ -72,6 +74,10 @@ class ClassRule:
     def scalars_are_settings(self, instance: object) -> bool:
         """Whether the Python scalars in this pytree node stay Python's in a result, wherever they came from."""
         return False
+
+    def spread(self, prefix: object, value: object) -> Iterable[tuple[object, object]]:
+        """Each array in the value, with the sharding that this prefix gives it."""
+        raise NotImplementedError
 
     # A stateful object knows which trace may change it.
 

@@ -1,7 +1,10 @@
 """The result of a walk: every value that a call can read, and how it was reached."""
 
+import contextlib
 import enum
+import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -204,6 +207,8 @@ class Snapshot:
         self.overloads_operators = False
         self.reads_types = False  # with `type`, which no stand-in can answer for
         self.evaluates_early = False  # with `jax.ensure_compile_time_eval`
+        if _taken.nodes is not None:
+            _taken.nodes.append(self.nodes)
 
     def note_import(self, name: str) -> None:
         if name not in sys.modules:
@@ -230,6 +235,31 @@ class Snapshot:
             for node in _held_by(holder):
                 holders.setdefault(node, []).append(holder)
         return reachable(nodes, lambda node: holders.get(node, ()))
+
+
+class _Taken(threading.local):
+    """The nodes of each snapshot that this thread has taken in its innermost `released` block."""
+
+    nodes: list[list[Node]] | None = None
+
+
+_taken = _Taken()
+
+
+@contextlib.contextmanager
+def released() -> Iterator[None]:
+    """Unless the block raises, the snapshots that it takes let go of their values when it ends.
+
+    Nodes refer to each other, so they would keep the user's arrays on the device until the next garbage collection.
+    """
+    outer, taken = _taken.nodes, list[list[Node]]()
+    _taken.nodes = taken
+    try:
+        yield
+    finally:
+        _taken.nodes = outer
+    for node in itertools.chain(*taken):
+        node.value, node.item_keys = None, ()
 
 
 def _held_by(node: Node) -> list[Node]:

@@ -25,7 +25,7 @@ from jax.experimental import layout
 
 from jaxstable import origins
 from jaxstable.compat import wide
-from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, NumberTracer, Primitive
+from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, NumberTracer, Primitive, is_other_jax_type
 
 
 class _Missing:
@@ -38,6 +38,8 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+# In bytes. A part of the first size stays in the processor's cache, and one of the second takes under a microsecond.
+_COMPARED_AT_ONCE, _ALWAYS_COMPARED = 1 << 16, 1 << 13
 PYTHON_SCALARS = (bool, int, float, complex)
 _ATOMS = frozenset({*PYTHON_SCALARS, str, bytes, type(None), type(...), type(NotImplemented), range})
 _ARRAYS: tuple[type, ...] = (ArrayImpl, jax.core.Tracer, KeyArray, jax.Ref)
@@ -234,8 +236,8 @@ def is_jax_value(value: object) -> bool:
 
 
 def is_traceable(value: object) -> bool:
-    """The same, or a description of an array that can be traced in its place."""
-    return is_jax_value(value) or type(value) is jax.ShapeDtypeStruct
+    """The same, or a token or hijax value, or a description of an array that can be traced in its place."""
+    return is_jax_value(value) or type(value) is jax.ShapeDtypeStruct or is_other_jax_type(type(value))
 
 
 def is_python_scalar(value: object) -> bool:
@@ -246,10 +248,23 @@ def is_python_scalar(value: object) -> bool:
 def numpy_differs(array: np.ndarray, saved: np.ndarray) -> bool:
     if type(array) is not type(saved) or array.dtype != saved.dtype or array.shape != saved.shape:
         return True
-    if saved.nbytes <= 1 << 16:
+    if saved.nbytes <= _COMPARED_AT_ONCE:
         return array.tobytes() != saved.tobytes()
     flat, before = (np.ascontiguousarray(each).reshape(-1).view(np.uint8) for each in (array, saved))
-    return not np.array_equal(flat, before)
+    parts = (slice(start, start + _COMPARED_AT_ONCE) for start in range(0, saved.nbytes, _COMPARED_AT_ONCE))
+    return any(flat[part].tobytes() != before[part].tobytes() for part in parts)
+
+
+def is_frozen_table(array: np.ndarray) -> bool:
+    """Whether it is read-only, as is whatever owns its data, and large enough that identity should stand for that."""
+    if array.nbytes <= _ALWAYS_COMPARED:
+        return False
+    owner: object = array
+    while type(owner) is np.ndarray and not owner.flags.writeable:
+        owner = owner.base
+    if type(owner) is memoryview:
+        owner = owner.obj
+    return owner is None or type(owner) in (bytes, ArrayImpl)
 
 
 _POLLS = range(200)  # some tens of microseconds

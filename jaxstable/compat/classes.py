@@ -13,6 +13,7 @@ from jax._src.random import prng
 from jaxlib import _jax
 
 from jaxstable.compat import version
+from jaxstable.origins import package_of
 
 if TYPE_CHECKING:
     from jax.extend.core import ClosedJaxpr
@@ -37,7 +38,18 @@ ArrayImpl: TypeAlias = _jax.ArrayImpl
 KeyArray: TypeAlias = prng.PRNGKeyArray
 JitFunction: TypeAlias = _jax.PjitFunction
 
+_HAVE_ARRAY_TYPES = ("builtins", "jax", "jaxlib", "ml_dtypes", "numpy")
+AbstractValue: TypeAlias = core.AbstractValue
 INFER_SPECS = shard_map.Infer  # the default of `in_specs`
+
+
+def is_other_jax_type(cls: type) -> bool:
+    """Whether JAX can trace its instances though they are no arrays or numbers, as a token or a hijax value."""
+    if cls not in core.pytype_aval_mappings:
+        return False
+    return (
+        cls is core.Token or cls.__module__ == "jax._src.hijax" or package_of(cls.__module__) not in _HAVE_ARRAY_TYPES
+    )
 
 
 class NumberTracer(core.Tracer):

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from jaxstable.compat import jits, originals, primitives
 from jaxstable.compat.classes import JAXPR_CLASSES, AnyJaxpr, Atom, Aval, ClosedJaxpr, Equation, Jaxpr, JitFunction
-from jaxstable.origins import is_library_export, is_library_file
+from jaxstable.origins import is_jax_file, is_library_export, is_library_file
 
 jaxpr_as_function = core.jaxpr_as_fun
 _NamedAxisEffect = core.NamedAxisEffect
@@ -56,6 +56,21 @@ def context_of(eqn: Equation) -> Iterator[None]:
     name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack), eqn.ctx.manager:
         yield
+
+
+def named_as_inside(eqn: Equation) -> contextlib.AbstractContextManager:
+    """Gives new equations the names that a profile would show for those inside this `jit`."""
+    return source_info_util.extend_name_stack(f"jit({eqn.params['name']})")
+
+
+def jit_like(eqn: Equation, function: Callable) -> Callable:
+    """Jit a function that evaluates the body of this `jit`, which `can_enter`, under the same names."""
+    jits.name_like(function, eqn.params["name"], body_of(eqn))
+    return originals.jit(function, inline=eqn.params["inline"])
+
+
+def is_jaxs_own_jit(eqn: Equation) -> bool:
+    return is_jax_file(body_of(eqn).debug_info.func_filename or "")
 
 
 def settings_of(eqn: Equation) -> Hashable:

@@ -1,6 +1,10 @@
 """Tells JAX's errors apart: by type wherever JAX has one, and by wording only where it has none."""
 
+import contextlib
+import re
 import traceback
+import warnings
+from collections.abc import Iterator
 
 import jax
 from jax._src import source_info_util, traceback_util
@@ -59,3 +63,20 @@ def is_stack_trace_note(cause: BaseException) -> bool:
 def is_device_mismatch(error: ValueError) -> bool:
     """Whether a jitted call refused operands that lie on different devices. JAX raises a plain ValueError."""
     return any(wording in str(error) for wording in _DEVICE_MISMATCHES)
+
+
+def is_refused_transfer(error: Exception) -> bool:
+    """Whether `jax.transfer_guard` kept a call from starting."""
+    return isinstance(error, jax.errors.JaxRuntimeError) and "Disallowed host-to-device transfer" in str(error)
+
+
+def is_invalid_value(error: Exception) -> bool:
+    """Whether `jax.debug_nans` or `jax.debug_infs` has found the operation that made such a value."""
+    return isinstance(error, FloatingPointError) and bool(re.fullmatch(r"invalid value \(\w+\) .* in \S+", str(error)))
+
+
+@contextlib.contextmanager
+def ignoring_unused_donations() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Some donated buffers were not usable")
+        yield

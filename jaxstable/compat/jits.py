@@ -3,17 +3,22 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jax._src import api_util, core, pjit, traceback_util
+import jax
+from jax._src import api_util, core, pjit, source_info_util, traceback_util
 from jax._src.interpreters import partial_eval
 
+from jaxstable import origins
 from jaxstable.compat import originals, version
-from jaxstable.compat.classes import ClosedJaxpr, JitFunction
+from jaxstable.compat.classes import AnyJaxpr, ClosedJaxpr, JitFunction
 
 # Instance attributes of JAX's objects that only describe them.
 DESCRIPTIVE_ATTRIBUTES = frozenset({"_jit_info"})
+
+# The value of `inline` with which an outer trace gets the equations of a jitted function, and no call.
+INLINE_WHEN_TRACED = jax.Inline.JAX_EARLY if version.INSTALLED >= (0, 11) else True  # type: ignore[attr-defined]
 
 _option_fields = operator.itemgetter(
     *(position for position, name in enumerate(pjit.PjitInfo._fields) if not name.startswith("fun_"))
@@ -40,6 +45,32 @@ def resolve_argnums(fun: Callable, options: Mapping[str, object]) -> ResolvedArg
 def name_inputs(traced: Callable, definition: str, names: Iterable[str]) -> None:
     """Make JAX's errors about `traced` speak of the user's function and variables."""
     vars(traced)["__fun_debug_info__"] = core.DebugInfo("jit", definition, tuple(names), core.initial_result_paths)
+
+
+def leaf_names(
+    fun: Callable, args: tuple, kwargs: dict, static_argnums: Sequence[int], static_argnames: Sequence[str]
+) -> list[str]:
+    """What `jax.jit` would call each traced leaf of these arguments."""
+    statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    return list(api_util.debug_info("jit", fun, args, kwargs, **statics).arg_names)  # type: ignore[arg-type]
+
+
+def definition_of(jaxpr: AnyJaxpr) -> str:
+    """The name, file and line of the function that was traced."""
+    return jaxpr.debug_info.func_src_info
+
+
+def name_like(function: Callable, name: str, jaxpr: AnyJaxpr) -> None:
+    """For a function that evaluates this jaxpr again."""
+    function.__name__ = function.__qualname__ = name
+    vars(function)["__fun_debug_info__"] = jaxpr.debug_info._replace(result_paths=core.initial_result_paths)
+
+
+@functools.cache
+def hide_own_frames() -> None:
+    """From now on, the line that JAX records for an operation is never one of ours."""
+    source_info_util.register_exclusion(origins.OWN_FOLDER)
+    source_info_util.register_exclusion(origins.GENERATED_FILE)
 
 
 def has_lost_its_options(value: object) -> bool:
@@ -84,16 +115,21 @@ def make_jaxpr(function: Callable, *args: object) -> ClosedJaxpr:
 
 
 def with_slow_path_hook(
-    jitted: JitFunction, around: Callable[[tuple], contextlib.AbstractContextManager]
+    jitted: JitFunction,
+    around: Callable[[tuple], contextlib.AbstractContextManager],
+    detour: Callable[[tuple], object] = lambda _: NotImplemented,
 ) -> JitFunction:
     """A copy of `jitted` whose calls run inside `around(args)` when they leave JAX's C++ dispatch.
 
-    Only such a call can compile. The others cost what they did before.
+    Only such a call can compile. The others cost what they did before. If `detour(args)` gives a result in place of
+    `NotImplemented`, it is also asked for every later call with such types and shardings.
     """
     state = jitted.__getstate__()
     slow_path = state["cache_miss"]
 
     def hooked_slow_path(*args: object) -> object:
+        if (result := detour(args)) is not NotImplemented:
+            return result, None, False
         with around(args):
             return slow_path(*args)
 

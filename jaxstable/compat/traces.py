@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 
 import jax
-from jax._src import core
+from jax._src import core, shard_map
 from jax._src.interpreters import ad, batching, partial_eval
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxstable.compat.classes import ArrayImpl, Aval, KeyArray, Trace
@@ -55,6 +56,18 @@ def has_concrete_values() -> bool:
     return is_evaluating(last) and all(map(is_differentiating, inner))
 
 
+def executes() -> bool:
+    """Whether a jitted call would run now, perhaps under `grad` or `vmap`, and not become part of another program."""
+    if is_top_level():
+        return True
+    *_, last = trace_stack()
+    return is_evaluating(last)
+
+
+def is_under_derivative() -> bool:
+    return not is_top_level() and any(map(is_differentiating, trace_stack()))
+
+
 def equation_count(trace: Trace) -> int:
     """How many equations a trace that stages has recorded so far."""
     return len(trace.frame.tracing_eqns)  # type: ignore[attr-defined]
@@ -99,6 +112,15 @@ def without_derivatives(value: jax.Array) -> jax.Array:
     return value
 
 
+def shape_struct(described: object) -> jax.ShapeDtypeStruct:
+    """For an abstract array, or any other object with a shape and a dtype."""
+    aval = core.shaped_abstractify(described)
+    sharding = getattr(described, "sharding", None)
+    if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.empty:
+        sharding = None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 def interned_aval(array: ArrayImpl) -> Aval:
     return array.aval
 
@@ -111,6 +133,22 @@ def key_data_type(key: KeyArray) -> tuple:
 def varying_axes_of_type(aval: object) -> frozenset:
     """The mesh axes on which values of this type may differ between devices."""
     return aval.mat.varying if isinstance(aval, Aval) else frozenset()
+
+
+def is_split(spec: PartitionSpec) -> bool:
+    """Whether it divides some dimension. JAX refuses to iterate over a spec with reduced or unreduced axes."""
+    return any(entry is not None for entry in spec.partitions)
+
+
+def inferred_spec(aval: Aval, manual: frozenset) -> PartitionSpec:
+    """The part of an array's spec that `shard_map` takes for its own. With no `manual` axes named, all are."""
+    mesh = aval.sharding.mesh
+    return shard_map._manual_spec(manual or frozenset(mesh.axis_names), aval.sharding.spec, mesh)
+
+
+def reduction_axes_of_type(aval: Aval) -> frozenset:
+    """The mesh axes on which the sum of such a value, or of its gradient, is left to the user."""
+    return aval.mat.reduced | aval.mat.unreduced
 
 
 def with_varying_axes(aval: Aval, axes: frozenset) -> Aval:

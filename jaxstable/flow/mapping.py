@@ -6,7 +6,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxstable import origins
-from jaxstable.compat import originals
+from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import INFER_SPECS, Aval
 from jaxstable.flow.transform import Flow
 from jaxstable.tracing.transform import Shardings
@@ -25,7 +25,7 @@ def enclose(
     """The body sees the whole of an input whose spec is None. Each output has one of `out_specs`, or an input's."""
     inputs = [_replicated(array) if spec is None else array for array, spec in zip(inputs, given)]
     if is_inferred:
-        specs = [jax.typeof(array).sharding.spec for array in inputs]
+        specs = [traces.inferred_spec(jax.typeof(array), transform.map_options["axis_names"]) for array in inputs]
     else:
         specs = [WHOLE if spec is None else spec for spec in given]
     # shard_map wants its out_specs before the body has run, so outputs are returned in one list per spec.
@@ -50,6 +50,6 @@ def enclose(
 def _replicated(array: jax.Array) -> jax.Array:
     """On an Explicit mesh, that must be asked for."""
     aval = jax.typeof(array)
-    if not isinstance(aval, Aval) or all(axis is None for axis in aval.sharding.spec):
+    if not isinstance(aval, Aval) or not traces.is_split(aval.sharding.spec):
         return array
     return jax.reshard(array, NamedSharding(aval.sharding.mesh, WHOLE))

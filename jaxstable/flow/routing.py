@@ -45,7 +45,7 @@ class FlowRunner(Runner):
         if fresh.is_active() or not traces.has_concrete_values():
             return super()._search(call)
         if (invocation := self._look_up(call)) is not None:
-            return self._run(invocation, was_traced=False)
+            return self._run(call, invocation, was_traced=False)
         if self._route is not None and self._route.matches(*call):
             if not self.table.rows and self._host is not None:
                 route: Callable = self._call_on_host
@@ -91,7 +91,7 @@ class FlowRunner(Runner):
         outcome = self._try_whole(call)
         if isinstance(outcome, Invocation):
             try:
-                return self._run(outcome, was_traced=True)
+                return self._run(call, outcome, was_traced=True)
             finally:
                 del outcome  # it holds the operands
                 trace_caches.release_narrowed_copies()

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
@@ -154,7 +155,7 @@ class _NodeChecks:
 
 def _same_contents(source: Source, array: jax.Array | np.ndarray) -> Check:
     if type(array) is np.ndarray:
-        return plan.SameBuffer(source, array.copy())
+        return plan.SameBuffer(source, array.copy(), weakref.ref(array) if values.is_frozen_table(array) else None)
     return plan.SameArray(source, values.reference(array), jax.typeof(array), comparisons.small_contents(array))
 
 

@@ -214,8 +214,11 @@ def _write_array_check(out: BodyWriter, check: plan.ArrayCheck) -> None:
             if accepts_arrays:
                 failed += f" and argument_differs({value}, {out.constant(aval)})"
             out.fail_if(failed, f"type({value})")
-        case plan.SameBuffer(_, saved):
-            out.fail_if(f"numpy_differs({value}, {out.constant(saved)})")
+        case plan.SameBuffer(_, saved, frozen):
+            failed = f"numpy_differs({value}, {out.constant(saved)})"
+            if frozen is not None:
+                failed = f"not is_still_frozen({value}, {out.constant(frozen)}, {out.constant(saved)}) and {failed}"
+            out.fail_if(failed)
         case plan.SameArray(_, reference, aval, contents):
             is_another = f"{value} is not {out.constant(reference)}() or {value} is None"
             out.fail_if(f"({is_another}) and contents_differ({value}, {out.constant(aval)}, {out.constant(contents)})")

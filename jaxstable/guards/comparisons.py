@@ -1,6 +1,7 @@
 """The comparisons that generated guards call once their quick, inline test has failed."""
 
 import operator
+import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ _SMALL_ARRAY_BYTES = 256
 def argument_differs(value: object, aval: Aval, refuses_wide: bool = False) -> bool:
     if type(value) is ArrayImpl and traces.interned_aval(value).shape != aval.shape:
         return True  # the usual way to fail, and quick to see
-    is_input = values.is_array(value) or values.is_numeric_numpy(value) or type(value) is jax.ShapeDtypeStruct
+    is_input = values.is_traceable(value) and not values.is_python_scalar(value) and not values.is_host_number(value)
     return not is_input or jax.typeof(value) != aval or (refuses_wide and values.is_wide_numpy(value))
 
 
@@ -43,6 +44,12 @@ def small_contents(array: object) -> SmallArray | None:
 
 def contents_differ(array: object, aval: Aval, contents: SmallArray | None) -> bool:
     return contents is None or array_differs(array, aval) or small_contents(array) != contents
+
+
+def is_still_frozen(array: Any, frozen: weakref.ref, saved: np.ndarray) -> bool:
+    if array is None or array is not frozen():
+        return False
+    return not array.flags.writeable and array.shape == saved.shape and array.dtype == saved.dtype
 
 
 def items_differ(found: Collection, items: tuple) -> bool:

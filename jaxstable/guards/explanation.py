@@ -38,6 +38,8 @@ class ExpectedType(NamedTuple):
 
     @property
     def text(self) -> str:
+        if not hasattr(self.aval, "dtype"):  # such as a token
+            return self.aval.str_short()
         text = values.type_text(self.aval.dtype, self.aval.shape)
         return f"{text} (weak type)" if getattr(self.aval, "weak_type", False) else text
 

@@ -9,12 +9,14 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from jaxstable import origins
 from jaxstable.capture import objects, values
 from jaxstable.capture.sources import CLOSURE, FUN, GLOBALS, ROOT, Source, Step
 from jaxstable.compat import config, traces
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.guards import code, comparisons
-from jaxstable.guards.miss import Miss
+from jaxstable.guards.mirror import Mirror
+from jaxstable.guards.miss import RECOVERABLE, Miss
 from jaxstable.guards.plan import AttributeWrites, CopyOf, Operand, Plan, Stored
 from jaxstable.guards.writer import Assignment, BodyWriter
 
@@ -43,7 +45,7 @@ _CHECK_AND_RUN = """\
 _DIRECT = f"""\
 def direct(fun, /, *args, **kwargs):
 {_CHECK_AND_RUN}
-        except ValueError as error:
+        except RECOVERABLE as error:
             failure = error
         else:
             row.served += 1
@@ -68,6 +70,7 @@ def in_frame(fun):
 _HELPERS = {
     "__builtins__": builtins,  # NumPy imports through the caller's frame
     "Miss": Miss,
+    "RECOVERABLE": RECOVERABLE,
     "MISSING": values.MISSING,
     "ArrayImpl": ArrayImpl,
     "FunctionType": types.FunctionType,
@@ -82,6 +85,7 @@ _HELPERS = {
     "argument_differs": comparisons.argument_differs,
     "array_differs": comparisons.array_differs,
     "contents_differ": comparisons.contents_differ,
+    "is_still_frozen": comparisons.is_still_frozen,
     "items_differ": comparisons.items_differ,
     "dict_differs": comparisons.dict_differs,
     "instance_dict": objects.instance_dict,
@@ -226,7 +230,7 @@ def _operand(out: BodyWriter, operand: Operand) -> str:
     if isinstance(operand, Stored):
         return out.constant(operand.array)
     if isinstance(operand, CopyOf):
-        return f"{out.variable(operand.source)}.copy()"
+        return f"{out.constant(Mirror(operand.aval).read)}({out.variable(operand.source)})"
     return out.variable(operand)
 
 
@@ -250,7 +254,7 @@ def _direct_body(out: BodyWriter) -> str:
 
 @functools.lru_cache(128)
 def _compile(text: str) -> types.CodeType:
-    filename = f"<jaxstable guard {next(_serial)}>"
+    filename = f"{origins.GENERATED_FILE}guard {next(_serial)}>"
     (compiled,) = [each for each in compile(text, filename, "exec").co_consts if isinstance(each, types.CodeType)]
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     weakref.finalize(compiled, linecache.cache.pop, filename, None).atexit = False

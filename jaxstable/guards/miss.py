@@ -2,11 +2,15 @@
 
 from collections.abc import Hashable
 
+import jax
 import numpy as np
 
 from jaxstable.capture import values
 from jaxstable.compat import traces
 from jaxstable.compat.classes import ArrayImpl
+
+# After a guard has passed, the runner gets to see these errors of the program before the caller does.
+RECOVERABLE = (ValueError, FloatingPointError, jax.errors.JaxRuntimeError)
 
 
 class Miss:

@@ -263,10 +263,11 @@ class ScalarOfType(NamedTuple):
 
 
 class SameBuffer(NamedTuple):
-    """A NumPy array with the same type and bytes as this copy."""
+    """A NumPy array with the same type and bytes as this copy. The `frozen` one has them while it is read-only."""
 
     source: Source
     saved: np.ndarray
+    frozen: weakref.ref | None = None
 
 
 class SameArray(NamedTuple):
@@ -304,9 +305,10 @@ class Plan(NamedTuple):
 
 
 class CopyOf(NamedTuple):
-    """A copy of the NumPy array at a source. The CPU would share the caller's, which may change during the run."""
+    """A JAX array of this type with the contents of the NumPy array at a source. It is made again when they change."""
 
     source: Source
+    aval: Aval
 
 
 class Stored(NamedTuple):

@@ -1,7 +1,12 @@
 """Flax NNX: modules and Variables are changed in place, and each knows which trace may do so."""
 
+import functools
+import operator
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+import jax
 
 from jaxstable.capture import rules
 from jaxstable.capture.rules import ClassRule
@@ -63,4 +68,32 @@ class NnxAttributeKinds(ClassRule):
         return rules.is_subclass(cls, "flax.nnx.graphlib", "HashableMapping")
 
 
-RULES = [NnxVariable(), NnxPytree(), NnxAttributeKinds()]
+class NnxStateSharding(ClassRule):
+    """`nnx.StateSharding`, which chooses a sharding for each Variable by filters."""
+
+    is_sharding_prefix = True
+
+    def applies_to(self, cls: type) -> bool:
+        return rules.is_subclass(cls, "flax.nnx.transforms.compilation", "StateSharding")
+
+    def spread(self, prefix: Any, value: object) -> Iterator[tuple[object, object]]:
+        _, state = sys.modules["flax.nnx.graphlib"].flatten(value, graph=True)
+        for path, variable in state:
+            sharding = self.sharding_at(prefix, path, variable)
+            yield from ((leaf, sharding) for leaf in jax.tree.leaves(variable))
+
+    def sharding_at(self, prefix: Any, path: tuple, variable: object) -> object:
+        return prefix.map_prefix(path, variable)
+
+
+class NnxPrefix(NnxStateSharding):
+    """What `nnx.prefix` gives in graph mode: the state of a module, with a sharding in place of each Variable."""
+
+    def applies_to(self, cls: type) -> bool:
+        return rules.is_subclass(cls, "flax.nnx.extract", "TreeState")
+
+    def sharding_at(self, prefix: Any, path: tuple, variable: object) -> object:
+        return functools.reduce(operator.getitem, path, prefix.state)
+
+
+RULES = [NnxVariable(), NnxPytree(), NnxAttributeKinds(), NnxStateSharding(), NnxPrefix()]

@@ -12,7 +12,17 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.capture import values
 from jaxstable.compat import equations, wide
-from jaxstable.compat.classes import JAXPR_CLASSES, AnyJaxpr, Atom, Aval, Equation, KeyArray, Literal, Var
+from jaxstable.compat.classes import (
+    JAXPR_CLASSES,
+    AnyJaxpr,
+    Atom,
+    Aval,
+    Equation,
+    KeyArray,
+    Literal,
+    Var,
+    is_other_jax_type,
+)
 from jaxstable.compat.equations import ParameterRole
 
 
@@ -71,7 +81,7 @@ def literal_array(literal: Literal) -> Any:
 
 
 def digest(array: jax.Array | np.ndarray) -> Hashable:
-    if isinstance(array, jax.core.Tracer) or type(array) is jax.Ref:
+    if isinstance(array, jax.core.Tracer) or type(array) is jax.Ref or is_other_jax_type(type(array)):
         return _ByIdentity(array)
     if type(array) is KeyArray:
         with jax.core.eval_context():
@@ -139,9 +149,9 @@ class _Reader:
             if atom in self._extras:
                 return "extra", self._extra_number(self._extras[atom]), aval
             return self._numbers[atom]
-        if aval.dtype == jax.dtypes.float0:
+        if isinstance(aval, Aval) and aval.dtype == jax.dtypes.float0:
             return "zero", aval
-        if aval.shape or values.is_array(atom.val):
+        if not isinstance(aval, Aval) or aval.shape or values.is_array(atom.val):
             return "extra", self._extra_number(ConstArray(atom, atom.val, aval)), aval
         self.fingerprint.literals.append(atom)
         return aval

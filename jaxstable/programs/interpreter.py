@@ -64,7 +64,8 @@ class Interpreter:
         return list(methods[equations.name_of(eqn)](eqn, operands))
 
     def _enter_jit(self, eqn: Equation, operands: Arrays) -> Sequence[jax.Array]:
-        return self.run(equations.body_of(eqn), *operands)
+        with equations.named_as_inside(eqn):
+            return self.run(equations.body_of(eqn), *operands)
 
     def _enter_cond(self, eqn: Equation, operands: Arrays) -> Sequence[jax.Array]:
         index, *rest = operands

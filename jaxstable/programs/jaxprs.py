@@ -131,7 +131,7 @@ def with_dtype(value: ArrayLike, dtype: jax.typing.DTypeLike, weak_type: bool) -
 def zeros(aval: Aval) -> jax.Array:
     if wide.is_wide(aval.dtype):
         return conform(lax.broadcast(wide.constant(0, aval.dtype), aval.shape), aval)
-    is_split = any(axis is not None for axis in aval.sharding.spec)
+    is_split = traces.is_split(aval.sharding.spec)
     return conform(lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding if is_split else None), aval)
 
 

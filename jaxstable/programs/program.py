@@ -1,7 +1,9 @@
 """A program: a jitted jaxpr whose arrays, and whose scalars that have been seen to vary, are inputs."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -9,11 +11,13 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
-from jaxstable.compat import config, equations, jits, originals, wide
+from jaxstable.compat import config, devices, equations, error_kinds, jits, originals, traces, wide
 from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation, JitFunction
 from jaxstable.programs import callbacks, fingerprint, jaxprs
 from jaxstable.programs.fingerprint import CapturedInput, Fingerprint
 from jaxstable.programs.interpreter import Arrays, Interpreter
+from jaxstable.programs.invalid_values import StepByStep
+from jaxstable.programs.placement import Placement
 from jaxstable.programs.running import WrongProgram, same_on_every_process
 
 # For each scalar literal of a jaxpr, the position among the program's scalar inputs of the one that replaces it.
@@ -30,6 +34,8 @@ class Signature(NamedTuple):
     out_tree: PyTreeDef
     options: tuple[tuple[str, Any], ...]  # the other options of `jax.jit`, with a dict as its items
     context: tuple
+    embedded: frozenset[int] = frozenset()  # see `Placement`
+    hides_unused_donations: bool = False
 
     @property
     def checked_argument_count(self) -> int:
@@ -39,6 +45,11 @@ class Signature(NamedTuple):
     def compiler_options(self) -> dict:
         """As a keyword for `jax.jit`, if there are any."""
         return {name: dict(value) for name, value in self.options if name == "compiler_options"}
+
+    def device(self) -> jax.Device | None:
+        """The one that the options `device` and `backend` choose."""
+        options = dict(self.options)
+        return jax.local_devices(backend=options["backend"])[0] if "backend" in options else options.get("device")
 
 
 class Observer(Protocol):
@@ -57,6 +68,7 @@ class Draft(NamedTuple):
     operands: Sequence[object]  # examples of the arguments and the extra inputs
     ignore_rules: bool  # the program will never be transformed, so the user's derivative rules can go
     aliases_scalars: bool  # the trace read a 0-d NumPy array, whose literal shares the user's buffer
+    labels: Sequence[str | None] = ()  # the user's names for the operands
 
 
 class Program:
@@ -78,12 +90,51 @@ class Program:
 
         body = _Body(draft, holes)
         operands = [*draft.operands, *self.scalar_inputs(found)]
-        jitted = originals.jit(body.function(name), **_jit_options(draft.signature, len(operands)))
-        self.jitted: JitFunction = jits.with_slow_path_hook(jitted, observer.running_whole)
+        function = body.function(name)
+        jits.hide_own_frames()
+        jits.name_inputs(function, jits.definition_of(draft.closed), _operand_names(draft.labels, len(operands)))
+        jitted = originals.jit(function, **_jit_options(draft.signature, len(operands)))
+        self.jitted: JitFunction = jits.with_slow_path_hook(jitted, self._running, self._detour)
         with same_on_every_process():
             self.jaxpr: ClosedJaxpr = self.jitted.trace(*operands).jaxpr
         body.finish(self.jaxpr)
         self.accepts = body.accepts
+        self.placement = Placement(self.signature.argument_count, self.signature.embedded, self._fixed_devices())
+        self._body = body
+        self._inlining_threads: set[int] = set()
+
+    def _fixed_devices(self) -> devices.Devices | None:
+        signature = self.signature
+        if (device := signature.device()) is not None:
+            return (device,)
+        shardings = [*(signature.in_shardings or ()), *(signature.out_shardings or ())]
+        return devices.of_first(shardings) or devices.named_in(self.jaxpr)
+
+    # What happens to a call that leaves JAX's C++ dispatch
+
+    def _detour(self, operands: tuple) -> object:
+        if self._inlining_threads and threading.get_ident() in self._inlining_threads:
+            return self._body.evaluate(*operands)
+        placed = self.placement.place(operands)
+        return NotImplemented if placed is None else self.jitted(*placed)
+
+    @contextlib.contextmanager
+    def _running(self, operands: tuple) -> Iterator[None]:
+        is_quiet = self.signature.hides_unused_donations
+        with (
+            self.observer.running_whole(operands),
+            error_kinds.ignoring_unused_donations() if is_quiet else contextlib.nullcontext(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def inlined(self) -> Iterator[None]:
+        """Inside the block, which is part of a trace, a call adds the program's equations and ignores its options."""
+        self._inlining_threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._inlining_threads.discard(threading.get_ident())
 
     def fits(self, literal_values: Sequence[bytes], other_callbacks: Sequence[object]) -> bool:
         """Whether it can stand for another trace with the same key."""
@@ -102,8 +153,15 @@ class Program:
 
     def jit_part(self, function: Callable) -> JitFunction:
         """Jit a function that runs a part of this program."""
+        function.__name__ = function.__qualname__ = self.name
         jitted = originals.jit(function, **self.signature.compiler_options())
         return jits.with_slow_path_hook(jitted, self.observer.running_part)
+
+
+def _operand_names(labels: Sequence[str | None], count: int) -> list[str]:
+    """With JAX's own quotes around a key."""
+    padded = [*labels, *[None] * (count - len(labels))]
+    return [label.replace('"', "'") if label else "constant" for label in padded]
 
 
 def _jit_options(signature: Signature, operand_count: int) -> dict:
@@ -125,7 +183,12 @@ class _Body:
 
     def finish(self, jaxpr: ClosedJaxpr) -> None:
         """Lets go of the draft, and with it of the caller's arrays."""
-        self._evaluate = equations.jaxpr_as_function(jaxpr)
+        traced, step_by_step = equations.jaxpr_as_function(jaxpr), functools.partial(StepByStep().run, jaxpr)
+        # JAX calls a jitted function with concrete values only to find where a NaN comes from.
+        self._evaluate = lambda *inputs: (step_by_step if traces.is_top_level() else traced)(*inputs)
+
+    def evaluate(self, *inputs: jax.Array) -> object:
+        return jax.tree.unflatten(self._signature.out_tree, self._evaluate(*inputs))
 
     def function(self, name: str) -> Callable:
         def program(*inputs: jax.Array) -> object:
@@ -133,7 +196,7 @@ class _Body:
             if self.accepts is not None and self.accepts != called_with:
                 raise WrongProgram
             self.accepts = called_with
-            return jax.tree.unflatten(self._signature.out_tree, self._evaluate(*inputs))
+            return self.evaluate(*inputs)
 
         program.__name__ = program.__qualname__ = name
         return program
@@ -163,6 +226,7 @@ class _Substitution(Interpreter):
         self._positions = positions  # in `carried`, by the id of a const or literal
         self._ignore_rules = draft.ignore_rules
         self._aliases_scalars = draft.aliases_scalars
+        self._inner_jits: dict[tuple[int, int], Callable] = {}
 
     def constant(self, holder: object, value: jax.Array, aval: Aval) -> jax.Array:
         position = self._positions.get(id(holder))
@@ -179,6 +243,16 @@ class _Substitution(Interpreter):
         if equations.can_enter(eqn) and (must_inline or any(map(self._changes, equations.subjaxprs(eqn)))):
             return self.enter(eqn, operands)
         return equations.bind(eqn, operands)
+
+    def _enter_jit(self, eqn: Equation, operands: Arrays) -> Sequence[jax.Array]:
+        """One of the user's stays a function of its own in the module, however often it is called."""
+        if equations.is_jaxs_own_jit(eqn) or jax.distributed.is_initialized():
+            return super()._enter_jit(eqn, operands)
+        body = equations.body_of(eqn)
+        key = id(body), id(self.carried)
+        if key not in self._inner_jits:
+            self._inner_jits[key] = equations.jit_like(eqn, lambda *inputs: self.run(body, *inputs))
+        return self._inner_jits[key](*operands)
 
     def _must_copy(self, value: object) -> bool:
         return self._aliases_scalars and isinstance(value, np.ndarray) and value.dtype != jax.dtypes.float0

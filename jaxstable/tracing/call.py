@@ -59,6 +59,8 @@ def trace_call(
         leaks.empty_memos(strategy.request.snapshot)
     history.reads_back = recording.effects.read_back is not None
     recording.effects.keep_tallies()
+    for error in strategy.errors:
+        error.__traceback__ = error.__context__ = error.__cause__ = None  # its frames hold the call, in a cycle
     return traced
 
 
@@ -91,6 +93,7 @@ class _CallStrategy:
         self._inputs = inputs
         self._is_first_walk = True
         self._all_effects: list[Effects] = []
+        self.errors: list[Exception] = []  # of the attempts so far
         self._start(request)
 
     def _start(self, request: Request) -> None:
@@ -169,6 +172,8 @@ class _CallStrategy:
         self._latest_effects, module_count = attempt.effects, len(sys.modules)
         with jax.ensure_compile_time_eval() if self._evaluates_constants else contextlib.nullcontext():
             outcome = attempt.run()
+        if isinstance(outcome, TraceError):
+            self.errors.append(outcome.error)
         if isinstance(outcome, Recording):
             attempt.ledger.note_operands(equations.consts_of(outcome.jaxpr))
         if needed := attempt.ledger.needed | attempt.flags:

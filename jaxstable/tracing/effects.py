@@ -68,7 +68,8 @@ class Effects:
                 node = change.record.node
                 is_to_copy = change.record.target is not node.value
                 if is_to_copy and node.stateful:
-                    found.append(change)
+                    if self._request.transform.repeats_structure or _is_in_a_value(node):
+                        found.append(change)
                 elif _is_normalisation(change):
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
                 elif self._is_plain(change):
@@ -174,6 +175,10 @@ class Effects:
 
     def changed_buffers(self) -> list[np.ndarray]:
         return [change.record.target for change in self._undoable if change.record.node.kind is Kind.NUMPY]
+
+
+def _is_in_a_value(node: Node) -> bool:
+    return any(rules.for_value(each.value).value_slot is not None for each in node.lineage())
 
 
 def _is_resized(change: Change) -> bool:

@@ -5,19 +5,34 @@ from typing import Any
 
 import jax
 
-from jaxstable.capture import kinds, values
+from jaxstable.capture import kinds, rules, values
 from jaxstable.capture.snapshot import Kind, Node, reachable
 from jaxstable.compat import pytrees
 from jaxstable.tracing.transform import Shardings, Transform
 
 
+def is_library_prefix(prefix: Shardings) -> bool:
+    """Whether it says, in a library's own way, how each array in one of that library's objects is sharded."""
+    return rules.for_value(prefix).is_sharding_prefix
+
+
 def is_leaf(prefix: Shardings) -> bool:
-    return prefix is None or not pytrees.is_node_class(type(prefix))
+    return prefix is None or not (pytrees.is_node_class(type(prefix)) or is_library_prefix(prefix))
+
+
+def has_library_prefix(prefix: Shardings) -> bool:
+    return any(map(is_library_prefix, jax.tree.leaves(prefix, is_leaf=is_library_prefix)))
+
+
+def without_library_prefixes(prefix: Shardings) -> Shardings:
+    if not has_library_prefix(prefix):
+        return prefix
+    return jax.tree.map(lambda each: None if is_library_prefix(each) else each, prefix, is_leaf=is_library_prefix)
 
 
 def key_of(prefix: Shardings) -> object:
     """Identifies a prefix without its metadata, which may hold closures and has no effect on placement."""
-    if is_leaf(prefix):
+    if prefix is None or not pytrees.is_node_class(type(prefix)):
         return prefix
     keys = tuple(sorted(prefix, key=repr)) if type(prefix) is dict else None
     return type(prefix), keys, tuple(map(key_of, pytrees.children_of(prefix)))
@@ -25,7 +40,7 @@ def key_of(prefix: Shardings) -> object:
 
 def split(prefix: Shardings, value: object, count: int, option: str) -> list[Shardings]:
     """The prefix for each of the `count` children of a pytree node."""
-    if is_leaf(prefix):
+    if is_leaf(prefix) or is_library_prefix(prefix):
         return [prefix] * count
     parts = pytrees.children_of(prefix)
     has_other_keys = type(prefix) is dict and type(value) is dict and prefix.keys() != value.keys()
@@ -45,6 +60,8 @@ def of_leaves(prefix: Shardings, value: object, option: str) -> Iterator[tuple[o
     """Each leaf of a pytree, with its sharding."""
     if is_leaf(prefix):
         yield from ((leaf, prefix) for leaf in jax.tree.leaves(value))
+    elif is_library_prefix(prefix) and not kinds.is_tree_node(value):
+        yield from rules.for_value(prefix).spread(prefix, value)
     elif not pytrees.is_node_class(type(value)):
         raise _mismatch(prefix, value, option)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
@@ -10,6 +11,7 @@ import jax
 
 from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.usage import CALLED, Usage
+from jaxstable.compat import pytrees
 
 if TYPE_CHECKING:
     from jaxstable.capture.snapshot import Node, Snapshot
@@ -125,8 +127,11 @@ class Transform:
     # result stay Python's.
     is_piece = False
     follows_python = False  # under eager `grad`: whether it stores tracers in the user's objects, as Python would
+    # Whether captured arrays are constants, as under `jax.jit`. To eager code they are operands, which place the call.
+    embeds_constants = False
+    hides_unused_donations = False  # no warning where XLA cannot reuse a donated buffer
+    repeats_structure = True  # whether new attributes of stateful objects reach the caller, as new values do
     takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
-    unbound: Transform | None = None  # of which this is the form for a method
 
     def describe(self) -> dict[str, object]:
         """The options by the names that the user knows, for explaining a miss."""
@@ -136,19 +141,27 @@ class Transform:
         """The public function with these options. A pickled wrapper names only that."""
         raise NotImplementedError
 
+    def require_suitable(self, fun: Callable) -> None:
+        """Raise at once for a function that no call could use. Options that JAX checks are checked apart from this."""
+
+    def is_about_self(self, method: Callable) -> bool:
+        """Whether the options ask for something to be done with the arrays in the instance of this bound method."""
+        if 0 in self.static or not pytrees.is_node_class(type(method.__self__)):  # type: ignore[attr-defined]
+            return False
+        given = self.in_shardings
+        if type(given) is tuple and given and given[0] is not None and not self.is_mapped:
+            positions = range(len(inspect.signature(method).parameters) + 1)
+            if len(given) == sum(position not in self.static for position in positions):
+                return True
+        return 0 in self.donated
+
     def bound(self) -> Self:
         """The same options for a method, whose first argument has become part of the callable."""
         bound = copy.copy(self)
-        bound.key, bound.unbound = (self.key, "bound"), self
+        bound.key = self.key, "bound"
         bound.static, bound.donated = self.static.after_binding(), self.donated.after_binding()
         bound.takes_self = 0 not in self.static
         return bound
-
-    def without_option(self, name: str) -> Self:
-        reduced = copy.copy(self)
-        reduced.key = (self.key, "without", name)
-        reduced.jit_options = {key: value for key, value in self.jit_options.items() if key != name}
-        return reduced
 
     def call(self, call: Call) -> Any:
         """Run the function as it would run without jaxstable."""

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Sharding
 
 from jaxstable.capture import values
-from jaxstable.compat import equations, primitives, traces
+from jaxstable.compat import devices, equations, primitives, traces
 from jaxstable.compat.classes import Atom, Aval, Equation, Literal, Var
 from jaxstable.flow.cutting.segments import MeshLayout, Run, Segment, Segments, is_decided_on_host, needed_by
 from jaxstable.programs import jaxprs
@@ -92,7 +92,11 @@ class HostExecutor:
         self._program = program
         self._jaxpr = equations.open_jaxpr(program.jaxpr)
         self._consts = equations.consts_of(program.jaxpr)
-        eqns = self._jaxpr.eqns
+        signature, eqns = program.signature, self._jaxpr.eqns
+        self._in_shardings, self._out_shardings = signature.in_shardings, signature.out_shardings
+        if (device := signature.device()) is not None:
+            self._in_shardings = (devices.sharding_on(device),) * signature.argument_count
+            self._out_shardings = (devices.sharding_on(device),) * len(self._jaxpr.outvars)
         # A Ref made inside a program cannot be passed from one executable to the next.
         self._makes_refs = jaxprs.contains(eqns, primitives.NEW_REF)
         mapped = [position for position, eqn in enumerate(eqns) if _is_mapped_with_branches(eqn)]
@@ -108,14 +112,15 @@ class HostExecutor:
         if not traces.is_top_level() or self._makes_refs:
             return self._program.jitted(*operands)
         with same_on_every_process():
-            outputs = self._evaluate(_placed(operands, signature.in_shardings), _Stretch.run)
+            placed = self._program.placement.place(operands) or operands
+            outputs = self._evaluate(_placed(placed, self._in_shardings), _Stretch.run)
         arrays = [x if values.is_array(x) else jax.device_put(x) for x in outputs]
-        return signature.out_tree.unflatten(_placed(arrays, signature.out_shardings))
+        return signature.out_tree.unflatten(_placed(arrays, self._out_shardings))
 
     def precompile(self, *operands: object) -> None:
-        shardings = self._program.signature.in_shardings or ()
-        placed = [x if each is None else _abstract(jax.typeof(x), each) for x, each in zip(operands, shardings)]
-        self._evaluate([*placed, *operands[len(placed) :]], _Stretch.precompile)
+        moved, shardings = self._program.placement.place(operands) or operands, self._in_shardings or ()
+        placed = [x if each is None else _abstract(jax.typeof(x), each) for x, each in zip(moved, shardings)]
+        self._evaluate([*placed, *moved[len(placed) :]], _Stretch.precompile)
 
     def _evaluate(self, operands: _Values, run: Callable[[_Stretch, _Values], _Values]) -> _Values:
         env = dict(zip((*self._jaxpr.constvars, *self._jaxpr.invars), (*self._consts, *operands)))

@@ -43,7 +43,7 @@ _ONLY_REARRANGE = ("jax.tree", "jax._src.tree", "jax._src.tree_util", "jax._src.
 
 @functools.lru_cache(256)
 def _axes_of(spec: PartitionSpec) -> frozenset:
-    return frozenset(jax.tree.leaves(tuple(spec)))
+    return frozenset(jax.tree.leaves(spec.partitions)) | spec.unreduced | spec.reduced
 
 
 def _is_transformed(function: Callable) -> bool:
@@ -177,7 +177,8 @@ class MeshHost(Host):
             if spec is None or not values.is_numeric_numpy(leaf):
                 return leaf
             leaf = jnp.asarray(leaf)
-        spec = jax.typeof(leaf).sharding.spec if spec is INFER_SPECS else spec
+        if spec is INFER_SPECS:
+            spec = traces.inferred_spec(jax.typeof(leaf), self.axes())
         return Block(self, Layout(spec), leaf) if spec is not None and _axes_of(spec) else leaf
 
     def _left(self, leaf: Any, spec: Shardings) -> object:
@@ -209,7 +210,7 @@ class MeshHost(Host):
 
     def local_type(self, block: Block) -> jax.ShapeDtypeStruct:
         shape, sizes = list(block.array.shape), self.mesh().shape
-        for dimension, axes in enumerate(block.layout.spec):
+        for dimension, axes in enumerate(block.layout.spec.partitions):
             shape[dimension] //= math.prod(sizes[axis] for axis in jax.tree.leaves(axes))
         return jax.ShapeDtypeStruct(shape[1:] if block.layout.is_stacked else shape, block.array.dtype)
 

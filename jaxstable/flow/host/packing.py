@@ -40,7 +40,6 @@ def _packed(program: Program, positions: Sequence[int]) -> Callable:
             )
         return program.jitted(*operands)
 
-    unpacked.__name__ = unpacked.__qualname__ = program.name
     jitted = program.jit_part(unpacked)
     latest: tuple[bytes, int, object] = b"", 0, None  # the floats, how often they have come in a row, and their array
 

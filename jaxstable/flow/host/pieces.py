@@ -205,7 +205,7 @@ class PieceRunner(Runner):
         if fresh.is_active():  # as when another trace resumes a generator
             return Declined.FOR_NOW if self._may_decline else self.transform.call_inline(call)
         if (invocation := self._look_up(call)) is not None:
-            return self._run(invocation, was_traced=False)
+            return self._run(call, invocation, was_traced=False)
         if self.failure is not None:
             return Declined.FOR_GOOD
         if self._may_decline and (config.jit_is_disabled() or self._is_passing_shape(call)):
@@ -228,7 +228,7 @@ class PieceRunner(Runner):
             return self.close(_refusal("a library's method is running", "Decorate a function outside it."))
         if self._may_decline:
             self._weigh(compiled, trial.operations)
-        return self._run(compiled.invocation, was_traced=True)
+        return self._run(call, compiled.invocation, was_traced=True)
 
     def close(self, failure: Exception) -> Declined:
         self.failure = Failure.of(failure)

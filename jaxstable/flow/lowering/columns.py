@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxstable.capture import values
-from jaxstable.compat import wide
+from jaxstable.compat import traces, wide
 from jaxstable.flow.paths import Outcome
 from jaxstable.programs import jaxprs
 
@@ -39,7 +39,7 @@ class Column(NamedTuple):
     def of(cls, leaf_type: LeafType, by_outcome: Mapping[Outcome, ArrayLike]) -> "Column":
         arrays = [value for value in by_outcome.values() if values.is_array(value)]
         shardings = (jax.typeof(array).sharding for array in arrays)
-        split = next((sharding for sharding in shardings if any(axis is not None for axis in sharding.spec)), None)
+        split = next((sharding for sharding in shardings if traces.is_split(sharding.spec)), None)
         return cls(leaf_type, by_outcome, frozenset().union(*map(jaxprs.varying_axes, arrays)), split)
 
     def convert(self, value: ArrayLike | None, more_axes: frozenset = frozenset()) -> jax.Array:

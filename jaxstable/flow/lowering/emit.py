@@ -1,5 +1,6 @@
 """Joins the traced paths of a region into one piece of program, in which shared work runs once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -90,15 +91,7 @@ class _Emitter:
         return outputs
 
     def _results(self, path: Path, env: Environment, arm: Arm) -> Arrays:
-        outvars = equations.open_jaxpr(path.jaxpr).outvars
-
-        def current(value: ArrayLike | None) -> ArrayLike | None:
-            """What stands here for a value that the path had."""
-            if type(value) is rows.RowTracer:
-                return rows.take(current(value.stack), value.position)  # type: ignore[arg-type]
-            position = path.output_positions.get(id(value))
-            return arm.replaced.get(id(value), value) if position is None else arm.read(outvars[position], env)
-
+        current = functools.partial(_current, path, env, arm)
         results = []
         for column in self._columns:
             cases = [(n, column.values[outcome]) for n, outcome in enumerate(path.outcomes) if outcome in column.values]
@@ -175,3 +168,13 @@ def _past_decision(before: _Cursor, paths: Sequence[Path], arm: Arm) -> _Cursor:
 
 def _outline(eqn: Equation) -> tuple:
     return eqn.primitive, *(var.aval for var in eqn.outvars)
+
+
+def _current(path: Path, env: Environment, arm: Arm, value: ArrayLike | None) -> ArrayLike | None:
+    """What stands in this arm for a value that the path had."""
+    if type(value) is rows.RowTracer:
+        return rows.take(_current(path, env, arm, value.stack), value.position)  # type: ignore[arg-type]
+    position = path.output_positions.get(id(value))
+    if position is None:
+        return arm.replaced.get(id(value), value)
+    return arm.read(equations.open_jaxpr(path.jaxpr).outvars[position], env)

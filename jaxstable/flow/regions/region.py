@@ -118,6 +118,7 @@ class Region:
                 path.jaxpr = jaxprs.trace(traced)
         finally:
             self._session.path = path.parent
+            del path.on_new_decision  # a cycle, which would keep the call's arrays until the next collection
         # The walk is shared by the arms of a long chain, and each then reads only what the journal watches.
         watched = self.scope.snapshot.nodes if len(self.paths) <= 2 else self.scope.journal.records
         self._session.budget.charge_path(self.construct, len(path.jaxpr.eqns), len(watched))
