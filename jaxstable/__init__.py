@@ -10,6 +10,7 @@ __all__ = [
     "RecompileWarning",
     "assert_no_compiles",
     "cond_dispatch",
+    "install",
     "key_by",
     "stable_cond",
     "stable_fori_loop",
@@ -41,10 +42,12 @@ if TYPE_CHECKING or not _runs_a_script:
     from jaxstable.api.shard_map import stable_shard_map
     from jaxstable.diagnostics.watch import assert_no_compiles, watch
     from jaxstable.errors import ControlFlowError, RecompileWarning
+    from jaxstable.switch.install import install
 else:
     import importlib
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'jaxstable' has no attribute {name!r}")
+        importlib.import_module("jax")  # which starts the report, before any module that it needs is half loaded
         return vars(importlib.reload(sys.modules[__name__]))[name]

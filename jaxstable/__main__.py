@@ -1,4 +1,4 @@
-"""`python -m jaxstable script.py`: runs an unchanged program and reports where it compiled."""
+"""`python -m jaxstable script.py`: runs an unchanged program and reports where it compiled, or fixes that."""
 
 import argparse
 import atexit
@@ -22,10 +22,11 @@ from jaxstable.diagnostics.report import Report
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m jaxstable",
-        usage="%(prog)s [--json FILE] (script.py | -m module) [ARGS ...]",
+        usage="%(prog)s [--fix] [--json FILE] (script.py | -m module) [ARGS ...]",
         description="Run a Python program unchanged, then print to stderr where JAX compiled and what would help.",
         allow_abbrev=False,
     )
+    parser.add_argument("--fix", action="store_true", help="remove the needless compiles, as jaxstable.install() does")
     parser.add_argument("--json", metavar="FILE", help="also save the report as JSON")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("program", help="the script or module; everything after it is passed on")
@@ -95,14 +96,20 @@ def _finish(report: Report, watching: contextlib.ExitStack, json_path: str | Non
             json.dump(report._as_json(), file, indent=2)
 
 
+def _install() -> None:
+    from jaxstable.switch.install import install  # which imports JAX
+
+    install()
+
+
 def main(argv: Sequence[str]) -> object:
     options = _parse(argv)
     options.json = options.json and os.path.abspath(options.json)  # the program may change directory
     if problem := _problem(options):
         print(f"jaxstable: {problem}", file=sys.stderr)
         return 2
-    report, watching = Report(), contextlib.ExitStack()
-    watching.enter_context(deferred.watching(report))
+    report, watching = Report(is_of_switch=options.fix), contextlib.ExitStack()
+    watching.enter_context(deferred.watching(report, _install) if options.fix else deferred.watching(report))
     # Registered first, so it runs after the program's own threads and exit handlers.
     atexit.register(_finish, report, watching, options.json, os.getpid())
     try:

@@ -14,8 +14,7 @@ from jaxstable.api.statics import Split
 from jaxstable.api.wrapper import Shortcut
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call, Selection
-from jaxstable.capture.sources import ITEM, Step
-from jaxstable.capture.usage import CALLED, Usage
+from jaxstable.capture.usage import each_called
 from jaxstable.compat import jits, originals, traces
 from jaxstable.compat.classes import Aval
 from jaxstable.tracing.transform import Transform
@@ -50,8 +49,7 @@ class _Lax(Transform):
         self._with_statics = with_statics
         self._plain = plain
         if tuple_size:
-            self.usage = Usage()
-            self.usage.parts = {Step(ITEM, position): CALLED for position in range(tuple_size)}
+            self.usage = each_called(tuple_size)
 
     def call(self, call: Call) -> Any:
         for function in call.fun if type(call.fun) is tuple else (call.fun,):
@@ -224,7 +222,7 @@ def stable_fori_loop(
     elif unroll is None and traces.is_top_level() and (integers := _as_integers(lower, upper)):
         args = (init_val, integers, None, unroll)  # traced, to save compiles
     else:
-        args = (init_val, None, tuple(map(_on_host, bounds)), unroll)
+        args = (init_val, None, tuple(map(on_host, bounds)), unroll)
     return _FORI.runner(body_fun).call(body_fun, *args)
 
 
@@ -241,10 +239,12 @@ def _as_integers(lower: Any, upper: Any) -> tuple[int, int] | None:
 @functools.lru_cache(64)
 def _require_valid_bounds(lower: Aval, upper: Aval) -> None:
     """By JAX's own rules, and with its messages."""
-    originals.eval_shape(lambda *bounds: originals.fori_loop(*bounds, lambda _, carry: carry, None), lower, upper)
+    originals.eval_shape(
+        lambda start, stop: originals.fori_loop(start, stop, lambda _, carry: carry, None), lower, upper
+    )
 
 
-def _on_host(bound: ArrayLike) -> ArrayLike:
+def on_host(bound: ArrayLike) -> ArrayLike:
     if not values.is_array(bound) or bound.shape:
         return bound
     return bound.item() if bound.weak_type else bound.dtype.type(bound.item())

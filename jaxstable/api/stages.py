@@ -45,7 +45,7 @@ def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
     try:
         return call, runner.prepare(call)
     except (TypeError, AttributeError):
-        # JAX takes any object with a shape and a dtype for an array. Here it may also be a static one, which goes first.
+        # JAX takes any object with a shape and a dtype for an array. We have tried it as a static one first.
         described = _with_descriptions(runner, call, _looks_like_an_array)
         if described is call:
             raise
@@ -116,7 +116,7 @@ def trace(runner: Runner, call: Call) -> Any:
         args, kwargs = undeclared.remove((args, kwargs))
         return compiled(*args, **kwargs)
 
-    call_wrapper.__name__ = call_wrapper.__qualname__ = runner.function.name
+    call_wrapper.__name__ = call_wrapper.__qualname__ = runner.function.name_of(call.fun)
     jitted = originals.jit(call_wrapper, **_outer_options(call, transform, declared))
     args, kwargs = undeclared.remove(declared.others) if undeclared.exist else declared.others
     jits.name_inputs(call_wrapper, runner.function.definition_of(call.fun), declared.leaf_names(args, kwargs))

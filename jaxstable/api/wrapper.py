@@ -154,7 +154,7 @@ class Wrapper(_Methods, wrapt.BaseObjectProxy):
         bound.__wrapped__ = method
         bound.__func__ = self
         bound._self_runner = runner
-        bound.__call__ = MethodType(self, instance) if runner is unbound else MethodType(runner.call, method)
+        bound.__call__ = MethodType(self.__call__, instance) if runner is unbound else MethodType(runner.call, method)
         return bound
 
 

@@ -103,7 +103,10 @@ class Compiler:
         is_compared = entry.guard is not None and not self._transform.is_piece
         table = operands.large_writable_table(traced.request.snapshot) if is_compared else None
         invocation = Invocation(entry, inputs)
-        return Compiled(invocation, is_new, guarding.facts, guarding.obstacle, frozen, table and table.label)
+        return Compiled(invocation, is_new, guarding.facts, guarding.obstacle, frozen, table.label if table else None)
+
+    def expect_to_vary(self, numbers: Collection[Source]) -> None:
+        self._history.varying.update(numbers)
 
     def verify(self, expected: Expected, call: Call) -> None:
         traced = self._trace(call, self._transform.trial(), self._snapshot(call), expected.top_level, expected.inputs)
@@ -139,11 +142,7 @@ class Compiler:
         form = id(type(fun)), len(fun.args) if isinstance(fun, functools.partial) else 0
         known_form, names = self._latest_names
         if form != known_form:
-            try:
-                parameters = list(inspect.signature(fun).parameters.values())
-            except (TypeError, ValueError):
-                parameters = []
-            names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+            names = parameter_names_of(fun)
             self._latest_names = form, names
         return names
 
@@ -153,17 +152,26 @@ class Compiler:
         aliases_scalars = any(not node.value.ndim for node in request.snapshot.of_kind(Kind.NUMPY))
         signature = _signature(traced, suppliers)
         draft = Draft(traced.recording.jaxpr, traced.fingerprint, signature, values, request.top_level, aliases_scalars)
-        return find_or_make_program(self._function, draft, suppliers)
+        labels = list(map(operands.label_of, suppliers))
+        name = self._function.name if request.transform.is_piece else self._function.name_of(request.call.fun)
+        return find_or_make_program(self._function, name, draft._replace(labels=labels))
 
 
-def find_or_make_program(function: FunctionCache, draft: Draft, suppliers: Sequence[object]) -> tuple[Program, bool]:
-    """Also says whether it is new. The nodes among the `suppliers` give their names to its operands."""
+def parameter_names_of(fun: Callable) -> list[str]:
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def find_or_make_program(function: FunctionCache, name: str, draft: Draft) -> tuple[Program, bool]:
+    """Also says whether it is new."""
     with store.lock:
         if (known := function.programs.find(draft)) is not None:
             return known, False
         holes = function.programs.holes_for(draft)
-    labels = [supplier.label if isinstance(supplier, Node) else None for supplier in suppliers]
-    program = Program(function.name, draft._replace(labels=labels), holes, ProgramObserver(function, labels))
+    program = Program(name, draft, holes, ProgramObserver(function, draft.labels))
     if collection.is_shareable(draft):
         with store.lock:
             if (other_threads := function.programs.find(draft)) is not None:

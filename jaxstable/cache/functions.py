@@ -99,6 +99,13 @@ class FunctionCache:
         self._has_warned = False
         self._warned_of: set[Hashable] = set()
 
+    def name_of(self, fun: object) -> str:
+        """What JAX would call this form of the function in a module or a profile."""
+        while isinstance(fun, functools.partial) and "__name__" not in vars(fun):
+            fun = fun.func
+        is_function = isinstance(fun, types.FunctionType | types.MethodType | functools.partial)
+        return getattr(fun, "__name__", self.name) if is_function else self.name
+
     def definition_of(self, fun: object) -> str:
         """Where this form of the function stands. A notebook's cell may have moved it."""
         code, _ = identify(fun)
@@ -121,7 +128,7 @@ class FunctionCache:
         parts = [str(part) for part in (self.reason, self.host_lines) if part]
         return "\n".join(parts) or f"{self.title} has not been traced yet."
 
-    def note_trace(self, is_new_program: bool, facts: "Facts", obstacle: str | None) -> None:
+    def note_trace(self, is_new_program: bool, facts: "Facts", obstacle: str | None, may_warn: bool = True) -> None:
         with store.lock:
             if is_new_program:
                 self.counts.new_programs += 1
@@ -130,7 +137,7 @@ class FunctionCache:
             earlier = list(reversed(self._recent_facts))
             if facts:
                 self._recent_facts.append(facts)
-        self._report(Reason(self.title, is_new_program, facts, earlier, obstacle, self._has_evicted))
+        self._report(Reason(self.title, is_new_program, facts, earlier, obstacle, self._has_evicted), may_warn)
 
     def note_resharding(self, placement: "Facts", before: "Facts", was_traced: bool) -> None:
         with store.lock:
@@ -163,6 +170,9 @@ class FunctionCache:
             f"`{name}.flags.writeable = False`, and likewise any array of which it is a view.",
         )
 
+    def has_warned_of(self, topic: Hashable) -> bool:
+        return topic in self._warned_of
+
     def warn_once(self, topic: Hashable, message: str) -> None:
         with store.lock:
             has_warned = topic in self._warned_of
@@ -170,10 +180,10 @@ class FunctionCache:
         if not has_warned:
             _warn(message, UserWarning)
 
-    def _report(self, reason: Reason) -> None:
+    def _report(self, reason: Reason, may_warn: bool = True) -> None:
         with store.lock:
             self.reason = reason
-            should_warn = not self._has_warned and self._keeps_missing()
+            should_warn = may_warn and not self._has_warned and self._keeps_missing()
             self._has_warned |= should_warn
         if _logger.isEnabledFor(logging.INFO):
             _logger.info(str(reason))

@@ -75,7 +75,7 @@ def guard_for(
     )
     if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)
-    return Guarding(guard, None, found, _stored_bytes(plan, suppliers))
+    return Guarding(guard, None, found, stored_bytes(plan, suppliers))
 
 
 def _obstacle(traced: TracedCall, suppliers: Sequence[Supplier]) -> str | None:
@@ -96,7 +96,7 @@ def _like_arrays(traced: TracedCall) -> Collection[Node]:
     return scalars.difference(traced.recording.results.given)
 
 
-def _stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
+def stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
     compared = [check.saved for check in plan.checks if isinstance(check, SameBuffer)]
     mirrored = [each.value for each in suppliers if isinstance(each, Node) and each.kind is Kind.NUMPY]
     return sum(array.nbytes for array in (*compared, *mirrored, *suppliers) if isinstance(array, np.ndarray))

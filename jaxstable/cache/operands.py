@@ -14,7 +14,7 @@ from jaxstable.capture.sources import ARGS, FUN, KWARGS, SELF
 from jaxstable.compat import devices, wide
 from jaxstable.compat.classes import Aval
 from jaxstable.guards.plan import CopyOf, Operand, Stored
-from jaxstable.programs.fingerprint import CapturedInput
+from jaxstable.programs.fingerprint import CapturedInput, Fingerprint
 from jaxstable.tracing import hoisting, shardings
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import TraceHistory
@@ -31,19 +31,28 @@ def _untraced_arrays(traced: TracedCall) -> list[Node]:
 
 def suppliers_of(traced: TracedCall) -> list[Supplier]:
     """For each argument and extra input of the program."""
-    inputs = traced.recording.inputs
-    untraced = {id(node.value): node for node in _untraced_arrays(traced)}
-    suppliers: list[Supplier] = list(traced.recording.arguments)
-    for extra in traced.fingerprint.extra_inputs:
+    recording = traced.recording
+    return [*recording.arguments, *suppliers_of_extras(traced.fingerprint, recording.inputs, _untraced_arrays(traced))]
+
+
+def suppliers_of_extras(found: Fingerprint, inputs: Sequence[Node], untraced: Sequence[Node]) -> list[Supplier]:
+    """`inputs` are those of the jaxpr. A const may be one of the `untraced` arrays."""
+    by_id = {id(node.value): node for node in untraced}
+    suppliers: list[Supplier] = []
+    for extra in found.extra_inputs:
         if isinstance(extra, CapturedInput):
             suppliers.append(inputs[extra.position])
         elif type(extra.value) is HostNumber:
             suppliers.append(extra.value.node)
         elif values.is_array(extra.value) or not isinstance(extra.aval, Aval):
-            suppliers.append(untraced.get(id(extra.value), extra.value))
+            suppliers.append(by_id.get(id(extra.value), extra.value))
         else:
             suppliers.append(wide.constant(extra.value, extra.aval.dtype))
     return suppliers
+
+
+def label_of(supplier: Supplier) -> str | None:
+    return supplier.label if isinstance(supplier, Node) else None
 
 
 def current_value(supplier: Supplier) -> object:
@@ -89,10 +98,16 @@ def large_writable_table(snapshot: Snapshot) -> Node | None:
 
 
 def swappable(traced: TracedCall, suppliers: Sequence[Supplier], history: TraceHistory) -> list[Node]:
-    """Arrays that could not be replaced by tracers, but whose value is known to have reached only JAX."""
-    if traced.fingerprint.has_sealed_arrays:
+    found = swappable_among(_untraced_arrays(traced), traced.request.snapshot, traced.fingerprint, suppliers)
+    return [node for node in found if node.source not in history.needed]
+
+
+def swappable_among(
+    untraced: Sequence[Node], snapshot: Snapshot, found: Fingerprint, suppliers: Sequence[Supplier]
+) -> list[Node]:
+    """Arrays that were not replaced by tracers, but whose value is known to have reached only JAX."""
+    if found.has_sealed_arrays:
         return []
-    untraced = _untraced_arrays(traced)
     supplying = {supplier for supplier in suppliers if isinstance(supplier, Node)}
     names = collections.Counter(id(node.value) for node in untraced)
     return [
@@ -101,6 +116,5 @@ def swappable(traced: TracedCall, suppliers: Sequence[Supplier], history: TraceH
         if node in supplying
         and node.kind is Kind.ARRAY
         and names[id(node.value)] == 1  # or the const could have come from either
-        and node.source not in history.needed
-        and hoisting.may_swap_const(traced.request.snapshot, node)
+        and hoisting.may_swap_const(snapshot, node)
     ]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jaxstable import loading
@@ -13,6 +13,7 @@ from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.table import Row, Table
 from jaxstable.capture.calls import Call, Keywords
+from jaxstable.capture.sources import Source
 from jaxstable.compat import config, error_kinds, traces
 from jaxstable.guards.miss import RECOVERABLE, Miss
 from jaxstable.programs import fresh
@@ -171,6 +172,10 @@ class Runner:
                 return invocation.run()
             except RECOVERABLE as error:
                 return self._after_failed_run(error, invocation, call)
+
+    def expect_to_vary(self, sources: Collection[Source]) -> None:
+        """Make inputs of the numbers among these from the first trace on, which saves a compile."""
+        self._get_compiler().expect_to_vary(sources)
 
     def prepare(self, call: Call) -> Invocation | None:
         """All that a call does before its program runs. None if it must run inline."""

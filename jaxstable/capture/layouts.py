@@ -125,6 +125,11 @@ COMPOSITES: dict[type, Composite] = {
 }
 
 
+def is_jitted(cls: type) -> bool:
+    """Whether it is the class of JAX's jitted functions, or one that stands in for that."""
+    return COMPOSITES.get(cls) is COMPOSITES[JitFunction]
+
+
 def options_reader(cls: type) -> Callable[[Any], object] | None:
     return COMPOSITES[cls].options if cls in COMPOSITES else None
 

@@ -125,6 +125,8 @@ class LibraryRule:
     outward_modules: tuple[str, ...] = ()
     # What it wraps around a function is a transformation, as the result of `jax.grad` is.
     has_transforms = False
+    # While the switch is on, it also covers the transformations of other libraries that this one applies.
+    switches_transforms = False
     # Its `try` and `with` blocks never swallow an exception.
     only_cleans_up = False
     # The keys of tables of bools that only the library reads, and only for their truth.

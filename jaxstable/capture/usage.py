@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from jaxstable.capture.sources import ATTR, Step
+from jaxstable.capture.sources import ATTR, ITEM, Step
 
 
 class Use(enum.Enum):
@@ -77,3 +77,10 @@ class Usage:
 
 WHOLE = Usage(Use.WHOLE)
 CALLED = Usage(Use.CALLED)
+
+
+def each_called(count: int) -> Usage:
+    """For a tuple of this many functions."""
+    usage = Usage()
+    usage.parts = {Step(ITEM, position): CALLED for position in range(count)}
+    return usage

@@ -25,7 +25,7 @@ def of_sharding(sharding: object) -> Devices | None:
     sharding = getattr(sharding, "sharding", sharding)  # of a `Format`
     if not isinstance(sharding, Sharding) or isinstance(getattr(sharding, "mesh", None), AbstractMesh):
         return None
-    return sharding._device_assignment
+    return tuple(sharding._device_assignment)
 
 
 def of_first(shardings: Iterable[object]) -> Devices | None:

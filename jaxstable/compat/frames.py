@@ -43,6 +43,31 @@ def dispatched_call(frame: FrameType) -> tuple[Callable, tuple[ArgumentType, ...
     return frame.f_locals["fun"], _argument_types(params.arg_names, params.in_avals)
 
 
+class Dispatched(NamedTuple):
+    """What else JAX keys a jitted call on, beside the types of its arguments."""
+
+    arguments: dict[str, object]  # by the user's names
+    static: set[str]
+    shardings: dict[str, object]  # of the committed arrays, and None for the others
+
+
+def dispatched_arguments(frame: FrameType) -> Dispatched | None:
+    """If this frame takes a call of a jitted function that has left JAX's C++ dispatch."""
+    if frame.f_code not in pjit._cpp_pjit.__code__.co_consts or "args_flat" not in frame.f_locals:
+        return None
+    options, args, kwargs = (frame.f_locals[name] for name in ("jit_info", "args", "kwargs"))
+    parameters = options.fun_signature.parameters.values() if options.fun_signature else ()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][: len(args)]
+    names += [f"args[{position}]" for position in range(len(names), len(args))]
+    static = {name for n, name in enumerate(names) if {n, n - len(args)}.intersection(options.static_argnums)}
+    leaves = zip(frame.f_locals["p"].arg_names or (), frame.f_locals["args_flat"])
+    return Dispatched(
+        {**dict(zip(names, args)), **kwargs},
+        static.union(options.static_argnames),
+        {name: leaf.sharding if getattr(leaf, "_committed", False) else None for name, leaf in leaves},
+    )
+
+
 def staged_call(frame: FrameType) -> tuple[str, tuple[ArgumentType, ...]] | None:
     """The same for a jitted call that a transformation makes, with the function's file in place of the function."""
     if frame.f_code is not _STAGED_CALL:

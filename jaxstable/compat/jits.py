@@ -1,18 +1,23 @@
 """The insides of `jax.jit`."""
 
 import contextlib
+import copy
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-from jax._src import api_util, core, pjit, source_info_util, traceback_util
+from jax._src import api_util, core, pjit, source_info_util, traceback_util, tree_util
 from jax._src.interpreters import partial_eval
+from jax._src.lib import jax_jit
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
 
 from jaxstable import origins
-from jaxstable.compat import originals, version
-from jaxstable.compat.classes import AnyJaxpr, ClosedJaxpr, JitFunction
+from jaxstable.compat import config, originals, traces, version
+from jaxstable.compat.classes import AnyJaxpr, ArrayImpl, Aval, ClosedJaxpr, JitFunction, KeyArray
 
 # Instance attributes of JAX's objects that only describe them.
 DESCRIPTIVE_ATTRIBUTES = frozenset({"_jit_info"})
@@ -82,6 +87,11 @@ def options_of(jitted: JitFunction) -> tuple:
     return _option_fields(jitted._jit_info)
 
 
+def statics_of(jitted: JitFunction) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and the names of its static arguments."""
+    return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+
+
 def function_of(jitted: JitFunction) -> Callable:
     return jitted._fun
 
@@ -102,6 +112,10 @@ def make_jaxpr(function: Callable, *args: object) -> ClosedJaxpr:
     """`jax.make_jaxpr(function)(*args)`, which spends a quarter of a small trace on setting up a `jit`."""
     options = _default_options()._replace(fun_sourceinfo=api_util.fun_sourceinfo(function))
     found, _ = _infer_params(function, options, args, {})
+    return _closed_jaxpr(found)
+
+
+def _closed_jaxpr(found: pjit.PjitParams) -> ClosedJaxpr:
     closed = found.params["jaxpr"]
     if not found.consts:
         return closed
@@ -112,6 +126,73 @@ def make_jaxpr(function: Callable, *args: object) -> ClosedJaxpr:
     if version.INSTALLED >= (0, 11):
         return with_constvars.with_consts(found.consts)
     return ClosedJaxpr(with_constvars, found.consts)
+
+
+def key_of_call(
+    args: tuple, kwargs: dict, static_argnums: Sequence[int], static_argnames: Sequence[str]
+) -> tuple[Hashable, list]:
+    """What `jax.jit` keys the traces of a function on, and the traced leaves of the arguments."""
+    signature, leaves = jax_jit.parse_arguments(
+        args, tuple(kwargs.values()), tuple(kwargs), static_argnums, static_argnames, tree_util.tracing_registry
+    )
+    types = [leaf.aval if type(leaf) is ArrayImpl else _type_of(leaf) for leaf in leaves]
+    return (signature, config.trace_context(), traces.is_top_level(), *types), leaves
+
+
+def _type_of(leaf: object) -> Hashable:
+    return traces.key_data_type(leaf) if type(leaf) is KeyArray else core.shaped_abstractify(leaf)
+
+
+class JaxsTrace(NamedTuple):
+    """What `jax.jit` makes of a call."""
+
+    closed: ClosedJaxpr
+    name: str
+    argument_names: Sequence[str]
+    out_tree: PyTreeDef
+    in_shardings: tuple[Sharding | None, ...] | None  # None in place of a tuple of them
+    out_shardings: tuple[Sharding | None, ...] | None
+    donated: tuple[int, ...]
+
+
+@traceback_util.api_boundary
+def trace_as_jax(jitted: JitFunction, args: tuple, kwargs: dict) -> JaxsTrace | None:
+    """Through JAX's cache. None if the call has more to it: layouts, a chosen device, or values other than arrays."""
+    options = jitted._jit_info
+    found, _ = _infer_params(jitted._fun, options, args, kwargs)
+    params, closed, start = found.params, _closed_jaxpr(found), len(found.consts)
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    avals = (*closed.in_avals, *closed.out_avals, *map(core.typeof, closed.consts))
+    if (
+        options.device
+        or options.backend
+        or closed.is_high
+        or any(type(aval) is not Aval for aval in avals)
+        or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
+        or not all(isinstance(sharding, Sharding | UnspecifiedValue) for sharding in shardings)
+    ):
+        return None
+    return JaxsTrace(
+        closed,
+        params["name"],
+        found.arg_names,
+        found.out_tree,
+        _specified(params["in_shardings"][start:]),
+        _specified(params["out_shardings"]),
+        tuple(position for position, is_donated in enumerate(params["donated_invars"][start:]) if is_donated),
+    )
+
+
+def _specified(shardings: Sequence[object]) -> tuple[Sharding | None, ...] | None:
+    found = tuple(sharding if isinstance(sharding, Sharding) else None for sharding in shardings)
+    return None if all(sharding is None for sharding in found) else found
+
+
+def with_program_of(traced: jax.stages.Traced, other: jax.stages.Traced) -> jax.stages.Traced:
+    """A stage with the pytrees of the first, which lowers and compiles as the second, whose leaves are the same."""
+    mixed = copy.copy(traced)
+    mixed._params = other._params
+    return mixed
 
 
 def with_slow_path_hook(

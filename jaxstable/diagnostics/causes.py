@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from jaxstable import origins
-from jaxstable.compat import frames, primitives
+from jaxstable.compat import config, frames, primitives
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.compat.frames import ArgumentType
+from jaxstable.diagnostics import eager_loops, statics
 from jaxstable.origins import Site
 
 _EAGER_SHARD_MAP = "shard_map outside jit compiles its operations one by one. Use stable_shard_map."
@@ -30,10 +31,35 @@ class PlainCall(NamedTuple):
     types: tuple[ArgumentType, ...]
     advice: str  # where it does not depend on earlier calls
     site: Site
+    key: "_Key | None" = None
+
+
+class _Key(NamedTuple):
+    """What else a call of a jitted function is keyed on, by name."""
+
+    statics: dict[str, object]
+    shardings: dict[str, object]
+    settings: dict[str, object]
+
+    @classmethod
+    def of(cls, call: frames.Dispatched) -> "_Key":
+        found = statics.of_arguments(call.arguments, call.static)
+        return cls(found, call.shardings, config.named_settings(config.trace_context()))
+
+    def change_since(self, old: "_Key") -> str | None:
+        if change := statics.change(old.statics, self.statics):
+            return change
+        for name, sharding in self.shardings.items():
+            if old.shardings.get(name, sharding) != sharding:
+                return f"The sharding of {name} changed. Place it the same way for every call with jax.device_put."
+        for name, setting in self.settings.items():
+            if old.settings.get(name, setting) != setting:
+                return f"The setting {name} changed. Keep it the same from call to call."
+        return None
 
 
 def current_call(compiled_name: str) -> PlainCall:
-    wrapper = function = None
+    wrapper = function = key = None
     types: tuple[ArgumentType, ...] = ()
     advice, site = "", origins.user_site()
     for frame in origins.frames():
@@ -55,7 +81,12 @@ def current_call(compiled_name: str) -> PlainCall:
         elif function is None and (staged := frames.staged_call(frame)):
             filename, types = staged
             wrapper = None if origins.is_library_file(filename) else "stable_jit"
-    return PlainCall(wrapper or _PRIMITIVE_WRAPPERS.get(compiled_name), function, types, advice, site)
+        elif key is None and wrapper == "stable_jit" and (arguments := frames.dispatched_arguments(frame)):
+            key = _Key.of(arguments)
+    wrapper = wrapper or _PRIMITIVE_WRAPPERS.get(compiled_name)
+    if wrapper is None and not advice:
+        advice = eager_loops.advice()
+    return PlainCall(wrapper, function, types, advice, site, key)
 
 
 def _wrapper_for(jitted_function: Callable) -> str | None:
@@ -68,27 +99,33 @@ class Advisor:
     """Compares each compile with the earlier ones at its line."""
 
     def __init__(self) -> None:
-        self._earlier: dict[Hashable, tuple[weakref.ref | None, dict[tuple, None]]] = {}
+        self._earlier: dict[Hashable, tuple[weakref.ref | None, dict[tuple, _Key | None]]] = {}
 
     def advise(self, call: PlainCall, name: str) -> str:
         if call.advice or call.wrapper is None:
             return call.advice
         reference, seen = self._earlier.get((call.site, name), (None, {}))
         previous, is_repeat = next(reversed(seen), None), call.types in seen
-        seen[call.types] = None
+        nearest = seen.get(call.types if is_repeat else previous or ())
+        seen[call.types] = call.key
         try:
             self._earlier[call.site, name] = weakref.ref(call.function), seen
         except TypeError:
             self._earlier[call.site, name] = None, seen
         if previous is None:
             return f"First compile here. If the function is made again on each call, use {call.wrapper}."
+        is_same_function = reference is not None and reference() is call.function
+        change = call.key.change_since(nearest) if is_same_function and call.key and nearest else None
         if not is_repeat:
             changes = [f"{label}: {old} -> {new}" for (_, old), (label, new) in zip(previous, call.types) if old != new]
+            if change and (not changes or len(previous) != len(call.types)):
+                return change
             cause = "; ".join(changes[:_MAX_CHANGES_SHOWN]) or "The arguments changed"
-            return f"{cause}. Keep shapes and dtypes fixed, by padding if need be."
-        if call.wrapper == "stable_jit" and reference is not None and reference() is call.function:
-            return "A static argument, a sharding or a setting changed. stable_jit can explain() which."
-        return f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."
+            return f"{cause}. Keep shapes and dtypes fixed, by padding if need be. {change or ''}".rstrip()
+        if call.wrapper == "stable_jit" and is_same_function:
+            return change or "Its cache was cleared, or something else changed. stable_jit can explain() what."
+        remedy = call.wrapper if call.wrapper == "stable_shard_map" else f"{call.wrapper}, or run with --fix"
+        return f"The function is a new object on each call, so JAX has never seen it. Use {remedy}."
 
 
 def slow_dispatch_advice(jaxpr: ClosedJaxpr) -> str:

@@ -38,11 +38,13 @@ class _AfterJax(importlib.abc.MetaPathFinder):
 
 
 @contextlib.contextmanager
-def watching(report: Report) -> Iterator[None]:
+def watching(report: Report, then: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """`then` is called once the watching has started."""
     with contextlib.ExitStack() as stack:
 
         def start() -> None:
             stack.enter_context(importlib.import_module("jaxstable.diagnostics.watch").recording(report))
+            then()
 
         if "jax" in sys.modules:
             start()

@@ -2,12 +2,11 @@
 
 import collections
 import dataclasses
-import html
-import os
 import threading
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from jaxstable.diagnostics.switch_record import SwitchRecord
+from jaxstable.diagnostics.tables import Table, where
 from jaxstable.origins import Site
 
 if TYPE_CHECKING:  # JAX must not be imported before the user's script has set its environment variables
@@ -16,7 +15,6 @@ if TYPE_CHECKING:  # JAX must not be imported before the user's script has set i
 _HEADINGS = ("seconds", "compiles", "where", "function", "advice")
 _HOST_TITLE = "Lines that run on the host, between compiled pieces"
 _HOST_HEADINGS = ("calls", "where", "function", "reason and remedy")
-_MAX_ROWS = 20
 _MAX_NAMES = 2
 _EAGER = "Eager operations, each compiled once per shape. stable_jit would make them one program."
 
@@ -40,8 +38,8 @@ class SiteTotals:
         if len(self.functions) > _MAX_NAMES:
             names += ", ..."
         count = f"0 ({self.slow_calls} slow calls)" if self.slow_calls else str(self.compiles)
-        where = _where(self.site.filename, self.site.line)
-        return f"{self.seconds:.3f}", count, where, names, " ".join(self.advice.split())
+        place = where(self.site.filename, self.site.line)
+        return f"{self.seconds:.3f}", count, place, names, " ".join(self.advice.split())
 
 
 class HostStep(NamedTuple):
@@ -54,26 +52,7 @@ class HostStep(NamedTuple):
     reason: str
 
     def cells(self) -> tuple[str, ...]:
-        return str(self.calls), _where(self.file, self.line), self.function, self.reason
-
-
-def _where(filename: str, line: int) -> str:
-    return f"{os.path.relpath(filename) if filename.startswith(os.getcwd() + os.sep) else filename}:{line}"
-
-
-def _text_table(table: Sequence[tuple[str, ...]], numeric_columns: int) -> list[str]:
-    """The numbers come first. The last column is left ragged."""
-    widths = [max(map(len, column)) for column in zip(*table)]
-    aligns = [str.rjust if n < numeric_columns else str.ljust for n in range(len(widths))]
-    return ["  ".join(align(cell, width) for align, cell, width in zip(aligns, row, widths)).rstrip() for row in table]
-
-
-def _html_table(title: str, headings: tuple[str, ...], rows: Sequence[SiteTotals | HostStep]) -> str:
-    def line(tag: str, cells: tuple[str, ...]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
-
-    body = "".join(line("td", row.cells()) for row in rows)
-    return f"<table><caption>{title}</caption><thead>{line('th', headings)}</thead><tbody>{body}</tbody></table>"
+        return str(self.calls), where(self.file, self.line), self.function, self.reason
 
 
 class Report:
@@ -84,8 +63,10 @@ class Report:
         seconds: The time spent on them, with their tracing and lowering.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_of_switch: bool = False) -> None:
         self.compiles, self.seconds = 0, 0.0
+        self._is_of_switch = is_of_switch
+        self._switch = SwitchRecord()
         self._rows: dict[tuple[Site, bool], SiteTotals] = {}
         self._host_calls: collections.Counter[HostLines] = collections.Counter()
         self._lock = threading.Lock()
@@ -121,25 +102,23 @@ class Report:
             return sorted((row for row in self._rows.values() if row.slow_calls != 1), key=lambda row: -row.seconds)
 
     def _title(self) -> str:
-        noun = "compile" if self.compiles == 1 else "compiles"
-        return f"{self.compiles} XLA {noun} in {self.seconds:.2f} s"
+        title = f"{_compiles(self.compiles, 'XLA ')} in {self.seconds:.2f} s"
+        saved = self._switch.saved_compiles
+        return f"saved {_compiles(saved)}. Left: {title}" if saved or self._is_of_switch else title
+
+    def _tables(self) -> list[Table]:
+        """The first is shown even if it is empty."""
+        compiles = Table(self._title(), _HEADINGS, [row.cells() for row in self._sorted()], 2)
+        on_host = Table(_HOST_TITLE, _HOST_HEADINGS, [step.cells() for step in self._host_steps()], 1)
+        return [compiles, *(table for table in (on_host, *self._switch.tables()) if table.rows)]
 
     def __str__(self) -> str:
-        rows, lines = self._sorted(), [self._title()]
-        if rows:
-            lines += _text_table([_HEADINGS, *(row.cells() for row in rows[:_MAX_ROWS])], numeric_columns=2)
-        if len(rows) > _MAX_ROWS:
-            lines.append(f"... and {len(rows) - _MAX_ROWS} more lines that took less")
-        if steps := self._host_steps():
-            table = _text_table([_HOST_HEADINGS, *(step.cells() for step in steps)], numeric_columns=1)
-            lines += ["", _HOST_TITLE, *table]
-        return "\n".join(lines)
+        return "\n\n".join(table.as_text() for table in self._tables())
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        compiles, steps = _html_table(self._title(), _HEADINGS, self._sorted()), self._host_steps()
-        return compiles + _html_table(_HOST_TITLE, _HOST_HEADINGS, steps) if steps else compiles
+        return "".join(table.as_html() for table in self._tables())
 
     def _as_json(self) -> dict[str, object]:
         sites = [
@@ -148,4 +127,9 @@ class Report:
             for row in self._sorted()
         ]
         steps = [step._asdict() for step in self._host_steps()]
-        return {"version": 1, "compiles": self.compiles, "seconds": self.seconds, "sites": sites, "host_steps": steps}
+        totals = {"version": 1, "compiles": self.compiles, "seconds": self.seconds}
+        return {**totals, "sites": sites, "host_steps": steps, **self._switch.as_json()}
+
+
+def _compiles(count: int, kind: str = "") -> str:
+    return f"{count} {kind}{'compile' if count == 1 else 'compiles'}"

@@ -60,6 +60,22 @@ class _Recorder:
                 advice = causes.TRANSFORMED if ours.is_transformed_hit else ours.function.explain()
                 report._add(call.site, ours.function.title, seconds, advice, compiled=True)
 
+    def compiles_on_this_thread(self) -> int:
+        return self._thread.compiles
+
+    def note_saved_compile(self) -> None:
+        self._thread.preparation = 0.0  # or its trace would count towards the next compile
+        for report in self._watches:
+            report._switch.add_saved_compile()
+
+    def note_changed_state(self, function: str, variable: str, change: str) -> None:
+        for report in self._watches:
+            report._switch.add_change(origins.user_site(), function, variable, change)
+
+    def note_unwatched(self, function: str, reason: str) -> None:
+        for report in self._watches:
+            report._switch.add_unwatched(origins.user_site(), function, reason)
+
     def _on_host_call(self, lines: HostLines) -> None:
         for report in self._watches:
             report._add_host_call(lines)
@@ -75,16 +91,16 @@ class _Recorder:
                 report._add(site, name, seconds, causes.slow_dispatch_advice(jaxpr), compiled=False)
 
 
-_recorder = _Recorder()
+recorder = _Recorder()
 
 
 @contextlib.contextmanager
 def recording(report: Report) -> Iterator[Report]:
-    _recorder.add(report)
+    recorder.add(report)
     try:
         yield report
     finally:
-        _recorder.remove(report)
+        recorder.remove(report)
 
 
 @contextlib.contextmanager
@@ -92,7 +108,7 @@ def watch() -> Iterator[Report]:
     """Record every XLA compile in the block, from plain JAX too and on any thread.
 
     Printed, the report is a table of call sites by time lost, with what would help at each. The lines that
-    `cond_dispatch` and `stable_shard_map` ran on the host follow it.
+    `cond_dispatch` and `stable_shard_map` ran on the host follow it, and so does what `install` has done.
 
     Example:
         >>> import jax

@@ -50,7 +50,7 @@ class Monitor:
         self._surroundings = _surroundings()
         self._written_late: dict[int, object] = {}  # the files of the output that the program makes, by their ids
         self._has_obstacle = snapshot is not None and snapshot.obstacle is not None
-        self._must_watch = snapshot is not None and (self._has_obstacle or _may_lead_outside(snapshot))
+        self._must_watch = snapshot is not None and (self._has_obstacle or world.may_be_reached_by(snapshot))
         self._checks_types = snapshot is not None and type_tests.may_be_reached(snapshot)
         lists = () if snapshot is None or self._has_obstacle else snapshot.of_kind(Kind.OBJECT)
         # The ids of those that the function only appends to.
@@ -173,10 +173,6 @@ def _surroundings() -> tuple:
 def reason_for(touch: Touch, name: str) -> str:
     subject = name if " " in name else f"`{name}`"
     return f"{subject} {touch.value}. {_REMEDIES[touch]}"
-
-
-def _may_lead_outside(snapshot: Snapshot) -> bool:
-    return any(world.may_lead_outside(node.value) for node in snapshot.of_kind(Kind.IDENTITY, Kind.KNOWN, Kind.OBJECT))
 
 
 def _is_conditional(current: session.Session, caller: FrameType) -> bool:

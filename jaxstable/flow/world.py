@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import generators, rules
+from jaxstable.capture.snapshot import Kind, Snapshot
 
 
 class Touch(enum.Enum):
@@ -104,6 +105,10 @@ def cleans_up_later(function: Any) -> bool:
         return False
     has_handler = any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(plain))
     return has_handler and not origins.is_library_function(plain)
+
+
+def may_be_reached_by(snapshot: Snapshot) -> bool:
+    return any(may_lead_outside(node.value) for node in snapshot.of_kind(Kind.IDENTITY, Kind.KNOWN, Kind.OBJECT))
 
 
 def may_lead_outside(value: object) -> bool:

@@ -47,7 +47,7 @@ def contents_differ(array: object, aval: Aval, contents: SmallArray | None) -> b
 
 
 def is_still_frozen(array: Any, frozen: weakref.ref, saved: np.ndarray) -> bool:
-    if array is None or array is not frozen():
+    if type(array) is not np.ndarray or id(array) != id(frozen()):
         return False
     return not array.flags.writeable and array.shape == saved.shape and array.dtype == saved.dtype
 

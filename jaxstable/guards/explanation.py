@@ -66,8 +66,12 @@ _UNKNOWN = (
 
 
 def changes(old: Facts, new: Facts) -> list[tuple[Fact, Fact]]:
-    pairs = (_comparable(old[key], fact) for key, fact in new.items() if key in old)
-    return [(before, after) for before, after in pairs if _differ(before.expected, after.expected)]
+    return list(changes_by_key(old, new).values())
+
+
+def changes_by_key(old: Facts, new: Facts) -> dict[Hashable, tuple[Fact, Fact]]:
+    pairs = ((key, *_comparable(old[key], fact)) for key, fact in new.items() if key in old)
+    return {key: (before, after) for key, before, after in pairs if _differ(before.expected, after.expected)}
 
 
 def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
@@ -76,7 +80,7 @@ def difference(facts: Facts, earlier: Sequence[Facts]) -> str:
     changed = changes(nearest, facts)
     if not changed:
         return _UNKNOWN
-    listed = "; ".join(_describe(old, new) for old, new in changed[:_MAX_LISTED])
+    listed = "; ".join(str(describe(old, new)) for old, new in changed[:_MAX_LISTED])
     if len(changed) > _MAX_LISTED:
         listed += f", and {len(changed) - _MAX_LISTED} more"
     topics = list(dict.fromkeys(_topic(old.expected, new.expected) for old, new in changed))
@@ -108,12 +112,22 @@ def _topic(old: Expectation | ExpectedType, new: Expectation | ExpectedType) -> 
     return Topic.STRUCTURE
 
 
-def _describe(old: Fact, new: Fact) -> str:
+class Difference(NamedTuple):
+    """How one value has changed, in words."""
+
+    label: str
+    change: str
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.change}"
+
+
+def describe(old: Fact, new: Fact) -> Difference:
     before, after = old.expected.text, new.expected.text
     if before == after and isinstance(old.expected, ExpectedType) and isinstance(new.expected, ExpectedType):
         topic = _topic(old.expected, new.expected)
         before, after = _finer_text(old.expected, topic), _finer_text(new.expected, topic)
-    return f"{new.label}: {before} -> {after}" if before != after else f"{new.label}: another {after}"
+    return Difference(new.label, f"{before} -> {after}" if before != after else f"another {after}")
 
 
 def _finer_text(expected: ExpectedType, topic: Topic) -> str:

@@ -17,6 +17,8 @@ class Stateless(LibraryRule):
 
     def __init__(self, package: str) -> None:
         self.stateless_package = package
+        # A solver's entry points are under `eqx.filter_jit`, where its user cannot put `stable_jit`.
+        self.switches_transforms = package in _SOLVERS
         self.outward_modules = tuple(module for module in _OUTWARD if module.startswith(package))
 
 

@@ -79,10 +79,12 @@ class Program:
 
     def __init__(self, name: str, draft: Draft, holes: Holes, observer: Observer) -> None:
         found = draft.fingerprint
+        self.key = found.key
         self.holes = holes
         self.literal_values = found.literal_values()
         self.callbacks = found.callbacks
         self.rules = [] if draft.ignore_rules else found.rules
+        self.has_dropped_rules = draft.ignore_rules and bool(found.rules)
         self.signature = draft.signature
         self.observer = observer
         self.name = name
@@ -143,6 +145,11 @@ class Program:
             if literal != (own if hole is None else filled.setdefault(hole, literal)):
                 return False
         return self.has_callbacks_like(other_callbacks)
+
+    def is_like(self, other: "Program") -> bool:
+        """Whether the two compute the same from the same operands."""
+        is_same = (self.key, self.literal_values, self.holes) == (other.key, other.literal_values, other.holes)
+        return is_same and self.has_callbacks_like(other.callbacks)
 
     def has_callbacks_like(self, others: Sequence[object]) -> bool:
         return callbacks.are_interchangeable(self.callbacks, others)

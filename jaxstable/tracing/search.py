@@ -3,7 +3,7 @@
 `Widening` looks for any choice that works, and `Narrowing` then gives back as many of its values as it can.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from typing import TypeAlias
 
 import jax
@@ -45,7 +45,11 @@ class Widening:
         choices = (self.start ^ frozenset(reversal) for reversal in self._reversals)
         return next((choice for choice in choices if choice not in self.failures), None)
 
-    def _candidate_reversals(self) -> Iterator[Collection[Node]]:
+    def close(self) -> None:
+        """Its generator refers to it, so the two would keep the call's arrays until the next garbage collection."""
+        self._reversals.close()
+
+    def _candidate_reversals(self) -> Generator[Collection[Node], None, None]:
         """Sets of values whose treatment to reverse. It is resumed after each failure, and sees the errors so far."""
         request, first = self._request, self.failures[self.start]
         if request.snapshot.consumable is not None:
@@ -97,6 +101,7 @@ class Narrowing:
     """Bisects the values that a widening made concrete. `best` is always a trace that succeeded with `concrete`."""
 
     def __init__(self, widening: Widening, concrete: Concrete, best: Recording, order: Sequence[Node]) -> None:
+        widening.close()
         self.concrete = concrete
         self.best = best
         self._base = concrete & widening.start

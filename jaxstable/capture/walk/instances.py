@@ -29,7 +29,6 @@ from jaxstable.capture.usage import CALLED, EACH, RETURNED, SUPER, WHOLE, Usage,
 from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk import arguments, functions, passing
 from jaxstable.capture.walk.state import ARRAYS_PER_OBJECT, Demand, Walk
-from jaxstable.compat import jits
 from jaxstable.compat.classes import JitFunction
 
 _WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
@@ -55,7 +54,7 @@ def use_object(walk: Walk, demand: Demand) -> None:
     elif uses - {Use.CALLED} or not kinds.has_plain_attributes(node.value):
         node.positions = None
         _read_whole(walk, node)
-        if cls is JitFunction:
+        if layouts.is_jitted(cls):
             _use_added_attributes(walk, demand)
     elif walk.is_for_branch and cls is list and all(_is_at_an_end(*each) for each in usage.parts.items()):
         _use_ends(walk, node, usage)

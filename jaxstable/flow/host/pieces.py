@@ -164,7 +164,7 @@ class _PieceCache(FunctionCache):
         super().__init__(code, None)
         self._on_miss = on_miss
 
-    def _report(self, reason: Reason) -> None:
+    def _report(self, reason: Reason, may_warn: bool = True) -> None:
         self.reason = reason
         self._on_miss(reason)
 

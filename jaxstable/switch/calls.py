@@ -1,0 +1,142 @@
+"""Tells calls apart by JAX's own key, so that the switch traces a function only where JAX would."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from jaxstable import origins
+from jaxstable.cache import attribution, functions
+from jaxstable.cache.runner import runner_of
+from jaxstable.capture.calls import Call, Keywords
+from jaxstable.capture.snapshot import released
+from jaxstable.compat import config, jits, traces
+from jaxstable.diagnostics.watch import recorder
+from jaxstable.programs import fresh
+from jaxstable.programs.running import WrongProgram, same_on_every_process
+from jaxstable.switch import changes
+from jaxstable.switch.known import Known, OwnProgram
+from jaxstable.switch.reading import OwnReference, Unreadable
+from jaxstable.switch.sharing import Plain, SharingRunner
+
+_LEFT_TO_JAX = Known()
+
+
+class Calls:
+    """What JAX would have cached for one function object, or for the several that one call of `lax` takes.
+
+    It holds none of those, and ends with the first of them.
+    """
+
+    def __init__(self, fun: Any, transform: Plain) -> None:
+        runner = runner_of(fun, transform)
+        assert isinstance(runner, SharingRunner)
+        self._runner = runner
+        self._statics = transform.static_argnums, transform.static_argnames
+        self._known: dict[Hashable, Known] = {}
+        self._compiled_by_jax: set[Hashable] = set()  # the keys of calls that have been lowered ahead of time
+        _all.add(self)
+
+    @classmethod
+    def of(cls, fun: Any, transform: Plain) -> "Calls":
+        each = fun if type(fun) is tuple else (fun,)
+        try:
+            key = type(transform), transform.key, *map(OwnReference, each)
+            found = _by_function.get(key)
+        except TypeError:  # it has no hash, or no weak reference
+            return cls(fun, transform)
+        if found is None:
+            if len(_by_function) >= _MAX_KEPT:  # a callback in a program can keep its function alive
+                _by_function.pop(next(iter(_by_function)), None)
+            key = *key[:2], *(OwnReference(function, lambda _: _by_function.pop(key, None)) for function in each)
+            found = _by_function[key] = cls(fun, transform)
+        return found
+
+    def run(self, fun: Any, plain: Callable, args: tuple, kwargs: Keywords) -> Any:
+        """`plain` is JAX's own way to make the call."""
+        if not traces.executes() or fresh.is_active() or config.jit_is_disabled():
+            return plain(*args, **kwargs)
+        try:
+            key, leaves = jits.key_of_call(args, kwargs, *self._statics)
+            known = self._known.get(key)
+        except Exception:  # JAX has the words for what is wrong
+            known, leaves = _LEFT_TO_JAX, []
+        if known is None:
+            return self._run_first(key, Call(fun, args, kwargs), plain, leaves)
+        watch = known.watch
+        if watch is not None and watch.guard(fun, args, kwargs, known.has_same_arrays) is not True:
+            known = self._known[key] = changes.after_change(self._runner, known, Call(fun, args, kwargs), plain, leaves)
+        try:
+            return known.run(fun, plain, args, kwargs, leaves)
+        except WrongProgram:  # the key has left out a part of some argument's type
+            pass
+        return plain(*args, **kwargs)
+
+    def _run_first(self, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
+        prepared, was_traced = self._runner.find(call), False
+        if prepared is None:
+            prepared, was_traced = self._trace(call, plain, leaves), True
+        is_jaxs = prepared is None or key in self._compiled_by_jax
+        known = Known(prepared) if prepared is None or is_jaxs else OwnProgram(prepared, leaves)
+        if len(self._known) >= _MAX_KEPT:
+            self._known.pop(next(iter(self._known)), None)
+        self._known[key] = known
+        if prepared is None or is_jaxs:
+            return plain(*call.args, **call.kwargs)
+        compiles_before = recorder.compiles_on_this_thread()
+        with attribution.after_trace(prepared.program if was_traced else None), same_on_every_process():
+            result = known.run(call.fun, plain, call.args, call.kwargs, leaves)
+        if recorder.compiles_on_this_thread() == compiles_before:
+            recorder.note_saved_compile()
+        return result
+
+    @released()
+    def _trace(self, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
+        read = self._runner.read(call)
+        if isinstance(read, Unreadable):
+            code, _ = functions.identify(call.fun)
+            if code is not None and not origins.is_library_file(code.co_filename):
+                recorder.note_unwatched(self._runner.function.title, read.reason)
+            return self._runner.trace(call, plain, leaves, None)
+        return self._runner.trace(call, plain, leaves, read)
+
+    def ahead_of_time(self, traced: jax.stages.Traced, args: tuple, kwargs: Keywords) -> jax.stages.Traced:
+        """JAX compiles once for a call and for its stages, whichever come first."""
+        if not traces.is_top_level():
+            return traced
+        key, leaves = jits.key_of_call(args, kwargs, *self._statics)
+        known = self._known.get(key)
+        if known is None:
+            self._compiled_by_jax.add(key)
+        elif isinstance(known, OwnProgram) and known.takes_only_arguments() and not self._runner.has_gone_stale:
+            return jits.with_program_of(traced, known.prepared.program.jitted.trace(*leaves))
+        return traced
+
+    def count_own(self) -> int:
+        return sum(type(known) is not Known for known in self._known.values())
+
+    def clear(self) -> None:
+        self._known.clear()
+        self._compiled_by_jax.clear()
+
+    def clear_with_programs(self) -> None:
+        self.clear()
+        self._runner.function.clear()
+
+
+_MAX_KEPT = 4096  # and calls of each, which is twice what JAX's own caches keep
+_by_function: dict[Hashable, Calls] = {}
+_all: weakref.WeakSet[Calls] = weakref.WeakSet()
+
+
+class _AllCalls:
+    """What `jax.clear_caches()` sees of the switch."""
+
+    def cache_clear(self) -> None:
+        for calls in list(_all):
+            calls.clear()
+
+
+_all_calls = _AllCalls()  # JAX holds it only weakly
+config.register_cache(_all_calls, "jaxstable.install")
