@@ -5,6 +5,7 @@ import functools
 from types import CodeType
 
 from jaxstable import origins
+from jaxstable.diagnostics.report import EAGER
 
 _BUILTINS = ("float", "int", "bool")
 _METHODS = ("item", "tolist")
@@ -21,7 +22,7 @@ def advice() -> str:
             if frame.f_lasti in span or not is_script:
                 place = "a function around the loop" if is_script else code.co_name
                 return (
-                    f"Eager operations, with a loop that reads a value by {conversion}(). "
+                    f"{EAGER}, with a loop that reads a value by {conversion}(). "
                     f"cond_dispatch on {place} would compile them together."
                 )
     return ""

@@ -16,7 +16,8 @@ _HEADINGS = ("seconds", "compiles", "where", "function", "advice")
 _HOST_TITLE = "Lines that run on the host, between compiled pieces"
 _HOST_HEADINGS = ("calls", "where", "function", "reason and remedy")
 _MAX_NAMES = 2
-_EAGER = "Eager operations, each compiled once per shape. stable_jit would make them one program."
+EAGER = "Eager operations"
+_STRAIGHT_LINE = f"{EAGER}, each compiled once per shape. stable_jit would make them one program."
 
 
 @dataclasses.dataclass
@@ -31,7 +32,9 @@ class SiteTotals:
 
     @property
     def advice(self) -> str:
-        return " ".join(dict.fromkeys(filter(None, self.functions.values()))) or _EAGER
+        """That for eager operations is given only where there is no other."""
+        given = list(dict.fromkeys(filter(None, self.functions.values())))
+        return " ".join(each for each in given if not each.startswith(EAGER)) or next(iter(given), _STRAIGHT_LINE)
 
     def cells(self) -> tuple[str, ...]:
         names = ", ".join(list(self.functions)[:_MAX_NAMES])

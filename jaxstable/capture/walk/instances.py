@@ -29,6 +29,7 @@ from jaxstable.capture.usage import CALLED, EACH, RETURNED, SUPER, WHOLE, Usage,
 from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk import arguments, functions, passing
 from jaxstable.capture.walk.state import ARRAYS_PER_OBJECT, Demand, Walk
+from jaxstable.compat import jits
 from jaxstable.compat.classes import JitFunction
 
 _WRITE_ONLY_METHODS: dict[type, tuple[str, ...]] = {
