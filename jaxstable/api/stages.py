@@ -33,10 +33,10 @@ def precompile(runner: Runner, call: Call) -> None:
         return
     entry = invocation.entry
     with same_on_every_process():
-        if entry.executor is entry.program.jitted:
+        if not hasattr(entry.executor, "precompile"):
             _trace_program(invocation).lower().compile()
         else:
-            entry.executor.precompile(*invocation.operands)  # type: ignore[attr-defined]
+            entry.executor.precompile(*invocation.operands)
 
 
 def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
@@ -73,7 +73,7 @@ def _with_descriptions(runner: Runner, call: Call, describes: Callable[[object],
 
 def _trace_program(invocation: Invocation) -> jax.stages.Traced:
     program, operands = invocation.entry.program, invocation.operands
-    return program.jitted.trace(*(program.placement.place(operands) or operands))
+    return program.jitted.trace(*program.placement.place(operands).operands)
 
 
 def eval_shape(runner: Runner, call: Call) -> Any:

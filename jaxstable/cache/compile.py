@@ -88,7 +88,7 @@ class Compiler:
         suppliers = operands.suppliers_of(traced)
         values = [operands.current_value(supplier) for supplier in suppliers]
         program, is_new = self._program(traced, suppliers, values)
-        scalars = program.scalar_inputs(traced.fingerprint)
+        scalars = list(map(operands.on_device, program.scalar_inputs(traced.fingerprint)))
         guarding = guard_for(traced, program, [*suppliers, *scalars], self._history, is_new)
         executor = trial.executor(program, traced.recording.results.policy, [*values, *scalars])
         entry = _entry(traced, program, executor, guarding)

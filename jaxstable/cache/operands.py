@@ -57,9 +57,9 @@ def label_of(supplier: Supplier) -> str | None:
 
 def current_value(supplier: Supplier) -> object:
     if not isinstance(supplier, Node):
-        return supplier
-    # On the CPU a NumPy argument is not copied, and the caller may write to it while the program runs.
-    return supplier.value.copy() if supplier.kind is Kind.NUMPY else supplier.value
+        return on_device(supplier)
+    # The CPU would share the caller's NumPy array, which may be written to while the program runs.
+    return on_device(supplier.value.copy()) if supplier.kind is Kind.NUMPY else supplier.value
 
 
 def for_guard(supplier: Supplier) -> Operand:

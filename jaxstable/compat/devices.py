@@ -45,6 +45,8 @@ def of_context() -> Devices | None:
 
 def committed_to(value: Any) -> Devices | None:
     """The devices to which this operand ties a call, if any. It may be a tracer of an eager `grad` or `vmap`."""
+    if type(value) is ArrayImpl:
+        return value.sharding._device_assignment if value._committed else None  # type: ignore[attr-defined]
     while isinstance(value, jax.core.Tracer):
         if isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
             value = value.primal

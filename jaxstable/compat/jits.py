@@ -5,7 +5,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import api_util, core, pjit, source_info_util, traceback_util, tree_util
@@ -128,15 +128,19 @@ def _closed_jaxpr(found: pjit.PjitParams) -> ClosedJaxpr:
     return ClosedJaxpr(with_constvars, found.consts)
 
 
-def key_of_call(
+def flatten_call(
     args: tuple, kwargs: dict, static_argnums: Sequence[int], static_argnames: Sequence[str]
 ) -> tuple[Hashable, list]:
-    """What `jax.jit` keys the traces of a function on, and the traced leaves of the arguments."""
-    signature, leaves = jax_jit.parse_arguments(
+    """The static arguments with the structure of the others, as `jax.jit` compares them, and the leaves."""
+    return jax_jit.parse_arguments(
         args, tuple(kwargs.values()), tuple(kwargs), static_argnums, static_argnames, tree_util.tracing_registry
     )
+
+
+def key_of_call(structure: Hashable, leaves: Sequence[Any]) -> Hashable:
+    """What `jax.jit` keys the traces of a function on, and whether a transformation is running."""
     types = [leaf.aval if type(leaf) is ArrayImpl else _type_of(leaf) for leaf in leaves]
-    return (signature, config.trace_context(), traces.is_top_level(), *types), leaves
+    return structure, config.trace_context(), traces.is_top_level(), *types
 
 
 def _type_of(leaf: object) -> Hashable:
@@ -195,22 +199,32 @@ def with_program_of(traced: jax.stages.Traced, other: jax.stages.Traced) -> jax.
     return mixed
 
 
+class Detour(NamedTuple):
+    """What to do about a call that has left JAX's C++ dispatch, and about later ones of its types and shardings."""
+
+    args: Sequence[object]
+    # It takes every such call, with these arguments. Without it, later calls run on their own arguments whatever JAX
+    # has compiled for these, which must lie on the same devices.
+    function: Callable | None = None
+
+
 def with_slow_path_hook(
     jitted: JitFunction,
     around: Callable[[tuple], contextlib.AbstractContextManager],
-    detour: Callable[[tuple], object] = lambda _: NotImplemented,
+    detour: Callable[[tuple], Detour | None] = lambda _: None,
 ) -> JitFunction:
     """A copy of `jitted` whose calls run inside `around(args)` when they leave JAX's C++ dispatch.
 
-    Only such a call can compile. The others cost what they did before. If `detour(args)` gives a result in place of
-    `NotImplemented`, it is also asked for every later call with such types and shardings.
+    Only such a call can compile. The others cost what they did before.
     """
     state = jitted.__getstate__()
     slow_path = state["cache_miss"]
 
     def hooked_slow_path(*args: object) -> object:
-        if (result := detour(args)) is not NotImplemented:
-            return result, None, False
+        if (found := detour(args)) is not None:
+            if found.function is not None:
+                return found.function(*found.args), None, False
+            args = tuple(found.args)
         with around(args):
             return slow_path(*args)
 

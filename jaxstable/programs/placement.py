@@ -16,11 +16,11 @@ from jaxstable.compat.devices import Devices
 _SPARE_COPIES = 16  # beyond those that one call needs
 
 
-class _Target(NamedTuple):
-    """Where a call runs, and whether its result must stay there."""
+class Placed(NamedTuple):
+    """The operands of a call. They are the same sequence if all were where they should be."""
 
-    devices: Devices
-    is_committed: bool
+    operands: Sequence[object]
+    has_moved: bool  # whether any is on other devices now, and not just uncommitted
 
 
 class _Copy(NamedTuple):
@@ -28,6 +28,7 @@ class _Copy(NamedTuple):
 
     original: weakref.ref
     array: jax.Array
+    has_moved: bool
 
 
 class Placement:
@@ -40,44 +41,51 @@ class Placement:
         self._argument_count = argument_count
         self._embedded = embedded
         self._fixed = fixed  # by the options, or by a mesh in the program
-        self._copies: dict[tuple[int, _Target], _Copy] = {}
+        self._copies: dict[tuple[int, Devices, bool], _Copy] = {}
 
-    def place(self, operands: Sequence[object]) -> Sequence[object] | None:
-        """None if all are where they should be."""
+    def place(self, operands: Sequence[object]) -> Placed:
         count = self._argument_count
         if len(operands) == count or not traces.executes():
-            return None
-        target = self._target(operands)
-        placed, has_moved = list(operands), False
+            return Placed(operands, False)
+        chosen = self._fixed or _first_committed(operands[:count]) or self._chosen_by_captured(operands)
+        target, is_committed = chosen or (devices.default_device(),), chosen is not None
+        placed, has_moved = None, False
         for position in range(count, len(operands)):
             array = operands[position]
-            if (copy := self._copies.get((id(array), target))) is not None:
-                placed[position], has_moved = copy.array, True
-            elif _is_misplaced(array, target):
-                placed[position], has_moved = self._move(array, target, len(operands) - count), True
-        return placed if has_moved else None
+            copy = self._copies.get((id(array), target, is_committed))
+            if copy is None and _is_misplaced(array, target, is_committed):
+                copy = self._copy(array, target, is_committed, len(operands) - count)
+            if copy is not None:
+                placed = placed or list(operands)
+                placed[position], has_moved = copy.array, has_moved or copy.has_moved
+        return Placed(placed or operands, has_moved)
 
-    def _target(self, operands: Sequence[object]) -> _Target:
-        count = self._argument_count
-        found = self._fixed or _first_committed(operands[:count]) or devices.of_context()
-        if found is None:
-            # A derivative takes the constants out of JAX's own program, too.
-            embedded = () if traces.is_under_derivative() else self._embedded
-            captured = enumerate(operands[count:], count)
-            found = _first_committed([each for n, each in captured if n not in embedded or not _can_follow(each)])
-        return _Target((devices.default_device(),), False) if found is None else _Target(found, True)
+    def _chosen_by_captured(self, operands: Sequence[object]) -> Devices | None:
+        if (found := devices.of_context()) is not None:
+            return found
+        # A derivative takes the constants out of JAX's own program, too.
+        embedded = () if traces.is_under_derivative() else self._embedded
+        for position in range(self._argument_count, len(operands)):
+            found = devices.committed_to(operands[position])
+            if found is not None and not (position in embedded and _can_follow(operands[position])):
+                return found
+        return None
 
-    def _move(self, array: Any, target: _Target, needed: int) -> jax.Array:
-        copies, key = self._copies, (id(array), target)
+    def _copy(self, array: Any, target: Devices, is_committed: bool, needed: int) -> _Copy:
+        copies, key = self._copies, (id(array), target, is_committed)
         if len(copies) >= needed + _SPARE_COPIES:
             copies.clear()
-        moved = devices.replicate(array, jax.typeof(array), *target)
-        copies[key] = _Copy(weakref.ref(array, lambda _: copies.pop(key, None)), moved)
-        return moved
+        original = weakref.ref(array, lambda _: copies.pop(key, None))
+        moved = devices.replicate(array, jax.typeof(array), target, is_committed)
+        copy = copies[key] = _Copy(original, moved, devices.of_sharding(array.sharding) != target)
+        return copy
 
 
 def _first_committed(operands: Sequence[object]) -> Devices | None:
-    return next(filter(None, map(devices.committed_to, operands)), None)
+    for operand in operands:
+        if (found := devices.committed_to(operand)) is not None:
+            return found
+    return None
 
 
 def _can_move(value: Any) -> bool:
@@ -92,8 +100,8 @@ def _can_follow(value: Any) -> bool:
     return _can_move(value) and devices.is_embedded(value)
 
 
-def _is_misplaced(value: Any, target: _Target) -> bool:
+def _is_misplaced(value: Any, target: Devices, is_committed: bool) -> bool:
     if type(value) not in (ArrayImpl, KeyArray):
         return False
-    is_there = devices.of_sharding(value.sharding) == target.devices and (target.is_committed or not value.committed)
+    is_there = devices.of_sharding(value.sharding) == target and (is_committed or not value.committed)
     return not is_there and _can_move(value)

@@ -112,13 +112,20 @@ class Program:
         shardings = [*(signature.in_shardings or ()), *(signature.out_shardings or ())]
         return devices.of_first(shardings) or devices.named_in(self.jaxpr)
 
+    def executor_for(self, operands: Sequence[object]) -> Callable:
+        """Either takes any call. The second is the quicker where captured arrays are on the wrong devices."""
+        return self.run_placed if self.placement.place(operands).has_moved else self.jitted
+
+    def run_placed(self, *operands: object) -> object:
+        return self.jitted(*self.placement.place(operands).operands)
+
     # What happens to a call that leaves JAX's C++ dispatch
 
-    def _detour(self, operands: tuple) -> object:
+    def _detour(self, operands: tuple) -> jits.Detour | None:
         if self._inlining_threads and threading.get_ident() in self._inlining_threads:
-            return self._body.evaluate(*operands)
-        placed = self.placement.place(operands)
-        return NotImplemented if placed is None else self.jitted(*placed)
+            return jits.Detour(operands, self._body.evaluate)
+        placed, has_moved = self.placement.place(operands)
+        return None if placed is operands else jits.Detour(placed, self.jitted if has_moved else None)
 
     @contextlib.contextmanager
     def _running(self, operands: tuple) -> Iterator[None]:

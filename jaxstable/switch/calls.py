@@ -36,6 +36,7 @@ class Calls:
         self._statics = transform.static_argnums, transform.static_argnames
         self._known: dict[Hashable, Known] = {}
         self._compiled_by_jax: set[Hashable] = set()  # the keys of calls that have been lowered ahead of time
+        self._only: tuple[Hashable, OwnProgram] | None = None
         _all.add(self)
 
     @classmethod
@@ -49,29 +50,59 @@ class Calls:
         if found is None:
             if len(_by_function) >= _MAX_KEPT:  # a callback in a program can keep its function alive
                 _by_function.pop(next(iter(_by_function)), None)
-            key = *key[:2], *(OwnReference(function, lambda _: _by_function.pop(key, None)) for function in each)
+            forget = _by_function.pop  # the global is gone while Python exits
+            key = *key[:2], *(OwnReference(function, lambda _: forget(key, None)) for function in each)
             found = _by_function[key] = cls(fun, transform)
         return found
 
     def run(self, fun: Any, plain: Callable, args: tuple, kwargs: Keywords) -> Any:
         """`plain` is JAX's own way to make the call."""
+        if (only := self._only) is None or not traces.is_top_level():
+            return self._look_up_and_run(fun, plain, args, kwargs)
+        # Most functions have one key. Its program checks the types and the context, as JAX's dispatch does anyway.
+        structure, known = only
+        try:
+            found, leaves = jits.flatten_call(args, kwargs, *self._statics)
+            is_same = found == structure
+        except Exception:
+            is_same = False
+        watch = known.watch
+        if is_same and (watch is None or watch.guard(fun, args, kwargs, known.has_same_arrays) is True):
+            try:
+                return known.run(fun, plain, args, kwargs, leaves)
+            except WrongProgram:
+                pass
+        self._only = None
+        return self._look_up_and_run(fun, plain, args, kwargs)
+
+    def _look_up_and_run(self, fun: Any, plain: Callable, args: tuple, kwargs: Keywords) -> Any:
         if not traces.executes() or fresh.is_active() or config.jit_is_disabled():
             return plain(*args, **kwargs)
         try:
-            key, leaves = jits.key_of_call(args, kwargs, *self._statics)
+            structure, leaves = jits.flatten_call(args, kwargs, *self._statics)
+            key = jits.key_of_call(structure, leaves)
             known = self._known.get(key)
         except Exception:  # JAX has the words for what is wrong
             known, leaves = _LEFT_TO_JAX, []
         if known is None:
-            return self._run_first(key, Call(fun, args, kwargs), plain, leaves)
+            result = self._run_first(key, Call(fun, args, kwargs), plain, leaves)
+            self._expect_only(structure, key)
+            return result
         watch = known.watch
         if watch is not None and watch.guard(fun, args, kwargs, known.has_same_arrays) is not True:
             known = self._known[key] = changes.after_change(self._runner, known, Call(fun, args, kwargs), plain, leaves)
+            self._only = None
         try:
             return known.run(fun, plain, args, kwargs, leaves)
         except WrongProgram:  # the key has left out a part of some argument's type
             pass
         return plain(*args, **kwargs)
+
+    def _expect_only(self, structure: Hashable, key: Hashable) -> None:
+        """A program refuses a call by an exception, which is too slow for calls that alternate."""
+        known = self._known.get(key)
+        if len(self._known) == 1 and isinstance(known, OwnProgram) and known.checks_types() and traces.is_top_level():
+            self._only = structure, known
 
     def _run_first(self, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
         prepared, was_traced = self._runner.find(call), False
@@ -105,7 +136,8 @@ class Calls:
         """JAX compiles once for a call and for its stages, whichever come first."""
         if not traces.is_top_level():
             return traced
-        key, leaves = jits.key_of_call(args, kwargs, *self._statics)
+        structure, leaves = jits.flatten_call(args, kwargs, *self._statics)
+        key = jits.key_of_call(structure, leaves)
         known = self._known.get(key)
         if known is None:
             self._compiled_by_jax.add(key)
@@ -117,6 +149,7 @@ class Calls:
         return sum(type(known) is not Known for known in self._known.values())
 
     def clear(self) -> None:
+        self._only = None
         self._known.clear()
         self._compiled_by_jax.clear()
 

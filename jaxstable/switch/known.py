@@ -36,14 +36,19 @@ class OwnProgram(Known):
     def __init__(self, prepared: Prepared, leaves: Sequence[object]) -> None:
         super().__init__(prepared)
         program = prepared.program
-        self._jitted, self._out_tree, self._captured = program.jitted, prepared.out_tree, prepared.captured
+        self._out_tree, self._captured = prepared.out_tree, prepared.captured
         if program.signature.donated:  # JAX's program would have a copy of its own, which outlives the call
             self._captured = relocation.apart_from_donated([*leaves, *self._captured], program.signature)[len(leaves) :]
+        self._execute = program.executor_for([*leaves, *self._captured])
+
+    def checks_types(self) -> bool:
+        signature = self.prepared.program.signature
+        return signature.checked_argument_count == signature.argument_count
 
     def takes_only_arguments(self) -> bool:
         """Whether the program is just what JAX would have made."""
         return not self._captured and not self.prepared.program.has_dropped_rules
 
     def run(self, fun: object, plain: Callable, args: tuple, kwargs: Keywords, leaves: Sequence[object]) -> Any:
-        result = self._jitted(*leaves, *self._captured)
+        result = self._execute(*leaves, *self._captured)
         return result if self._out_tree is None else self._out_tree.unflatten(result)

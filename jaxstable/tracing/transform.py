@@ -96,7 +96,7 @@ class Trial:
 
     def executor(self, program: Program, policy: Policy | None, operands: Sequence[object]) -> Callable:
         """What the entry calls with operands like these."""
-        return program.jitted if policy is None else policy.executor(program)
+        return program.executor_for(operands) if policy is None else policy.executor(program)
 
 
 class Transform:

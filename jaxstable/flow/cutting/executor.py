@@ -112,13 +112,13 @@ class HostExecutor:
         if not traces.is_top_level() or self._makes_refs:
             return self._program.jitted(*operands)
         with same_on_every_process():
-            placed = self._program.placement.place(operands) or operands
+            placed = self._program.placement.place(operands).operands
             outputs = self._evaluate(_placed(placed, self._in_shardings), _Stretch.run)
         arrays = [x if values.is_array(x) else jax.device_put(x) for x in outputs]
         return signature.out_tree.unflatten(_placed(arrays, self._out_shardings))
 
     def precompile(self, *operands: object) -> None:
-        moved, shardings = self._program.placement.place(operands) or operands, self._in_shardings or ()
+        moved, shardings = self._program.placement.place(operands).operands, self._in_shardings or ()
         placed = [x if each is None else _abstract(jax.typeof(x), each) for x, each in zip(moved, shardings)]
         self._evaluate([*placed, *moved[len(placed) :]], _Stretch.precompile)
 
