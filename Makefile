@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 # The tests that depend most on the versions of JAX and Python.
 QUICK_TESTS := \
 	tests/test_examples.py::test_scenario_agrees_with_plain_jax_and_always_hits \
+	tests/api/test_debugging.py \
+	tests/api/test_placement.py \
 	tests/api/test_shard_map.py::test_each_device_follows_its_own_control_flow \
 	tests/api/test_shard_map.py::test_gradient_reaches_a_captured_weight \
 	tests/api/test_shard_map.py::test_shared_condition_guards_a_collective \

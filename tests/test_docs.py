@@ -30,7 +30,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("name", ["stable_jit", "stable_scan", "cond_dispatch", "key_by", "watch"])
+@pytest.mark.parametrize("name", ["stable_jit", "stable_scan", "cond_dispatch", "key_by", "watch", "install"])
 def test_docstring_example(name):
     (test,) = doctest.DocTestFinder(recurse=False).find(getattr(jaxstable, name), name, globs=dict(vars(jaxstable)))
     failed, attempted = doctest.DocTestRunner().run(test)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxstable import origins
@@ -22,6 +24,7 @@ from jaxstable.tracing.transform import Transform
 Carry = TypeVar("Carry")
 _UNSET = object()
 _CARRY = "the carry before and after a step"
+_WIDE_NUMBERS = (int, float, np.int64, np.float64)
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -60,6 +63,11 @@ class _Lax(Transform):
         return self._plain(call.fun, *call.args)
 
 
+def _named_like(users: Callable) -> Callable[[Callable], Callable]:
+    """So that JAX's errors speak of the user's function and its parameters."""
+    return functools.wraps(users, assigned=("__name__", "__qualname__"), updated=())
+
+
 def _split_scanned(xs: object) -> Split:
     inputs = Split.of_input(xs)
     for path, leaf in jax.tree.leaves_with_path(xs):
@@ -75,14 +83,15 @@ def _scan(f: Callable, init: object, xs: object, length: int | None, reverse: bo
     carry, inputs = Split.of_input(init), _split_scanned(xs)
     outputs = []
 
+    @_named_like(f)
     def step(state: object, x: object) -> Any:
         result = f(carry.join(state), inputs.join(x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             return result  # for lax.scan to refuse
         outputs.append(Split(result[1]))
-        return carry.dynamic_part_of(result[0], _CARRY), outputs[-1].dynamic
+        return carry.dynamic_part_of(result[0], _CARRY), outputs[-1].take_dynamic()
 
-    final, ys = originals.scan(step, carry.dynamic, inputs.dynamic, length, reverse, unroll)
+    final, ys = originals.scan(step, carry.take_dynamic(), inputs.take_dynamic(), length, reverse, unroll)
     return carry.join(final), outputs[-1].join(ys)
 
 
@@ -95,9 +104,9 @@ def _while_loop(functions: tuple, init: object) -> object:
     test, body = functions
     carry = Split.of_input(init)
     final = originals.while_loop(
-        lambda state: test(carry.join(state)),
-        lambda state: carry.dynamic_part_of(body(carry.join(state)), _CARRY),
-        carry.dynamic,
+        _named_like(test)(lambda state: test(carry.join(state))),
+        _named_like(body)(lambda state: carry.dynamic_part_of(body(carry.join(state)), _CARRY)),
+        carry.take_dynamic(),
     )
     return carry.join(final)
 
@@ -110,25 +119,29 @@ def _plain_fori_loop(body: Callable, init: object, traced_bounds: tuple, fixed_b
 def _fori_loop(body: Callable, init: object, traced_bounds: tuple, fixed_bounds: tuple, unroll: int) -> object:
     carry = Split.of_input(init)
 
+    @_named_like(body)
     def step(i: jax.Array, state: object) -> object:
         return carry.dynamic_part_of(body(i, carry.join(state)), _CARRY)
 
-    return carry.join(_plain_fori_loop(step, carry.dynamic, traced_bounds, fixed_bounds, unroll))
+    return carry.join(_plain_fori_loop(step, carry.take_dynamic(), traced_bounds, fixed_bounds, unroll))
 
 
 def _choose(choose: Callable, branches: Sequence[Callable], index: ArrayLike, operands: tuple) -> object:
-    inputs = Split.of_input(operands)
-    results = []
+    inputs = list(map(Split.of_input, operands))
+    results: list[Split] = []
 
     def arm(branch: Callable) -> Callable:
-        def run(dynamic: object) -> object:
-            result = branch(*inputs.join(dynamic))
-            results.append(Split(result))
+        @_named_like(branch)
+        def run(*dynamic: object) -> object:
+            result = branch(*map(Split.join, inputs, dynamic))
+            if not results:
+                results.append(Split(result))
+                return results[0].take_dynamic()
             return results[0].dynamic_part_of(result, "the results of the branches")
 
         return run
 
-    chosen = choose([arm(branch) for branch in branches], index, (inputs.dynamic,))
+    chosen = choose([arm(branch) for branch in branches], index, tuple(map(Split.take_dynamic, inputs)))
     return results[0].join(chosen)
 
 
@@ -158,11 +171,12 @@ def _map(f: Callable, xs: object, batch_size: int | None) -> object:
     inputs = _split_scanned(xs)
     outputs = []
 
+    @_named_like(f)
     def step(x: object) -> object:
         outputs.append(Split(f(inputs.join(x))))
-        return outputs[-1].dynamic
+        return outputs[-1].take_dynamic()
 
-    ys = _plain_map(step, inputs.dynamic, batch_size)
+    ys = _plain_map(step, inputs.take_dynamic(), batch_size)
     return outputs[-1].join(ys)
 
 
@@ -229,7 +243,7 @@ def stable_fori_loop(
 def _as_integers(lower: Any, upper: Any) -> tuple[int, int] | None:
     """For concrete bounds of any type, lax counts with Python's ints. None if those could not be traced."""
     if type(lower) is not int or type(upper) is not int:
-        if not (values.is_jax_value(lower) and values.is_jax_value(upper)):
+        if not all(values.is_jax_value(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.integer) for x in (lower, upper)):
             return None
         _require_valid_bounds(jax.typeof(lower), jax.typeof(upper))
         lower, upper = int(lower), int(upper)
@@ -258,11 +272,16 @@ def _operands(operands: tuple, operand: object) -> tuple:
     return (operand,)
 
 
+def as_predicate(pred: Any) -> ArrayLike:
+    """lax tests a number on the host before it is narrowed, so that 1e-60 is true."""
+    return bool(pred) if type(pred) in _WIDE_NUMBERS else pred
+
+
 def stable_cond(
     pred: ArrayLike, true_fun: Callable, false_fun: Callable, *operands: object, operand: object = _UNSET
 ) -> Any:
     """`jax.lax.cond` that compiles once, however often its branches are made again."""
-    return _COND.runner(true_fun).call((true_fun, false_fun), pred, _operands(operands, operand))
+    return _COND.runner(true_fun).call((true_fun, false_fun), as_predicate(pred), _operands(operands, operand))
 
 
 def stable_switch(index: ArrayLike, branches: Sequence[Callable], *operands: object, operand: object = _UNSET) -> Any:

@@ -16,7 +16,7 @@ from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.templates import Template
 from jaxstable.compat import jits, originals, traces
-from jaxstable.compat.classes import Aval
+from jaxstable.compat.classes import AbstractValue, Aval
 from jaxstable.errors import ControlFlowError
 from jaxstable.programs.running import same_on_every_process
 from jaxstable.tracing import shardings
@@ -42,6 +42,8 @@ def precompile(runner: Runner, call: Call) -> None:
 def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
     """Also gives the call in which whatever describes an array has become a `jax.ShapeDtypeStruct`."""
     call = _with_descriptions(runner, call, lambda leaf: isinstance(leaf, Aval))
+    if any(map(_is_abstract, kinds.leaves(_DeclaredStatics(call, runner.transform).others))):
+        return call, None  # such as the type of a Ref, which only JAX's own stages can make a tracer of
     try:
         return call, runner.prepare(call)
     except (TypeError, AttributeError):
@@ -50,6 +52,10 @@ def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
         if described is call:
             raise
     return described, runner.prepare(described)
+
+
+def _is_abstract(leaf: object) -> bool:
+    return isinstance(leaf, AbstractValue)
 
 
 def _looks_like_an_array(leaf: object) -> bool:
@@ -175,7 +181,7 @@ class _StaticLeaves:
         self._tree: Any
         self._leaves, self._tree = jax.tree.flatten(arguments)
         self._is_static = [
-            not values.is_traceable(leaf) or position in concrete
+            not (values.is_traceable(leaf) or _is_abstract(leaf)) or position in concrete
             for position, outer_leaf in enumerate(kinds.leaves(arguments))
             for leaf in jax.tree.leaves(outer_leaf)
         ]

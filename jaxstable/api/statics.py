@@ -10,21 +10,27 @@ from jaxstable.capture import values
 
 
 class Split:
-    """A pytree whose arrays, `dynamic`, go through a `lax` function while its other leaves go around it."""
+    """A pytree whose arrays go through a `lax` function while its other leaves go around it."""
 
     def __init__(self, tree: object, keep_scalars: bool = False) -> None:
         self._tree: Any
-        self._leaves, self._tree = jax.tree.flatten(tree)
+        leaves, self._tree = jax.tree.flatten(tree)
         self._is_static = [
-            not values.is_jax_value(leaf) or (keep_scalars and values.is_python_scalar(leaf)) for leaf in self._leaves
+            not values.is_jax_value(leaf) or (keep_scalars and values.is_python_scalar(leaf)) for leaf in leaves
         ]
         self._is_whole = not any(self._is_static)
-        self.dynamic = tree if self._is_whole else self._without_statics(self._leaves)
+        self._leaves = [leaf if is_static else None for leaf, is_static in zip(leaves, self._is_static)]
+        self._dynamic = tree if self._is_whole else self._without_statics(leaves)
 
     @classmethod
     def of_input(cls, tree: object) -> "Split":
         """By now a Python scalar is one whose value is needed. The others have become tracers."""
         return cls(tree, keep_scalars=True)
+
+    def take_dynamic(self) -> Any:
+        """The arrays, once. They are not kept, as `jax.checking_leaks` would find them after their trace."""
+        dynamic, self._dynamic = self._dynamic, None
+        return dynamic
 
     def _without_statics(self, leaves: Sequence[object]) -> list[object]:
         return [leaf for leaf, is_static in zip(leaves, self._is_static) if not is_static]

@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType, MethodType
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
@@ -16,7 +16,7 @@ from jaxstable import origins
 from jaxstable.cache import functions
 from jaxstable.cache.functions import CacheInfo
 from jaxstable.cache.runner import Runner, runner_of
-from jaxstable.capture import layouts, sources
+from jaxstable.capture import layouts, rules, sources
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.tracing.transform import Transform
 
@@ -158,6 +158,12 @@ class Wrapper(_Methods, wrapt.BaseObjectProxy):
         return bound
 
 
+class TreeWrapper(Wrapper):
+    """A pytree that holds the module which it wraps, so that the module can be trained as part of another."""
+
+    __slots__ = ()
+
+
 class BoundWrapper(_Methods):
     # A wrapper of a bound method. One is made for every call, and wrapt's proxy would add a tenth to a small one.
 
@@ -195,7 +201,8 @@ _get_wrapped = vars(wrapt.BaseObjectProxy)["__wrapped__"].__get__
 
 
 def wrap(fun: Callable, runner: Runner) -> Any:
-    wrapper = Wrapper(fun)
+    is_tree = type(fun) is not FunctionType and rules.for_value(fun).stays_a_tree_when_wrapped
+    wrapper = TreeWrapper(fun) if is_tree else Wrapper(fun)
     _set_runner(wrapper, runner)
     _set_call(wrapper, MethodType(runner.call, fun))
     return wrapper
@@ -249,7 +256,27 @@ def _options_of(wrapper: _Methods) -> tuple:
     return type(transform), transform.key
 
 
+def _flatten(wrapper: TreeWrapper) -> tuple[list, int]:
+    """The metadata is a number, which is quick to compare and to guard."""
+    options = _options_of(wrapper)
+    if options not in _numbers:
+        _transforms.append(wrapper._self_runner.transform)
+        _numbers[options] = _transforms.index(wrapper._self_runner.transform)
+    return [(jax.tree_util.GetAttrKey("__wrapped__"), wrapper.__wrapped__)], _numbers[options]
+
+
+def _unflatten(number: int, children: Iterable[Any]) -> Any:
+    (fun,) = children
+    wrapper = TreeWrapper(fun)  # whatever a tree map has put in the module's place
+    _set_runner(wrapper, runner := runner_of(fun, _transforms[number]))
+    _set_call(wrapper, functools.partial(runner.call, fun))
+    return wrapper
+
+
+_transforms: list[Transform] = []
+_numbers: dict[Hashable, int] = {}
+jax.tree_util.register_pytree_with_keys(TreeWrapper, _flatten, _unflatten)
+
 # A wrapper that another function captures is walked and copied like a jitted function.
-layouts.COMPOSITES[Wrapper] = layouts.COMPOSITES[BoundWrapper] = layouts.Composite(
-    (sources.WRAPPED,), _wrap_like, _options_of, passes_objects_on=True
-)
+for _cls in (Wrapper, TreeWrapper, BoundWrapper):
+    layouts.COMPOSITES[_cls] = layouts.Composite((sources.WRAPPED,), _wrap_like, _options_of, passes_objects_on=True)

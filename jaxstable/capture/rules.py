@@ -50,6 +50,8 @@ class ClassRule:
     returns_scalars_unchanged = False
     # It has `__func__` and `__self__`, and calling it means what calling a bound method does.
     is_bound_method = False
+    # A wrapper of it is a pytree too, as that of the library's own `jit` is.
+    stays_a_tree_when_wrapped = False
     # It may stand in `in_shardings` and `out_shardings` for a whole stateful object. See `spread`.
     is_sharding_prefix = False
 

@@ -39,6 +39,7 @@ KeyArray: TypeAlias = prng.PRNGKeyArray
 JitFunction: TypeAlias = _jax.PjitFunction
 
 _HAVE_ARRAY_TYPES = ("builtins", "jax", "jaxlib", "ml_dtypes", "numpy")
+_OTHER_TYPES = ("Token", "UnreducedArray", "EArray")
 AbstractValue: TypeAlias = core.AbstractValue
 INFER_SPECS = shard_map.Infer  # the default of `in_specs`
 
@@ -48,7 +49,9 @@ def is_other_jax_type(cls: type) -> bool:
     if cls not in core.pytype_aval_mappings:
         return False
     return (
-        cls is core.Token or cls.__module__ == "jax._src.hijax" or package_of(cls.__module__) not in _HAVE_ARRAY_TYPES
+        cls.__name__ in _OTHER_TYPES
+        or cls.__module__ == "jax._src.hijax"
+        or package_of(cls.__module__) not in _HAVE_ARRAY_TYPES
     )
 
 

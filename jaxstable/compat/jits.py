@@ -3,7 +3,10 @@
 import contextlib
 import copy
 import functools
+import inspect
+import keyword
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +53,16 @@ def resolve_argnums(fun: Callable, options: Mapping[str, object]) -> ResolvedArg
 def name_inputs(traced: Callable, definition: str, names: Iterable[str]) -> None:
     """Make JAX's errors about `traced` speak of the user's function and variables."""
     vars(traced)["__fun_debug_info__"] = core.DebugInfo("jit", definition, tuple(names), core.initial_result_paths)
+
+
+def copy_names(named: Callable, other: Callable) -> None:
+    """From a function that has been through `name_inputs`. Some errors take them from the signature."""
+    names = vars(other)["__fun_debug_info__"] = vars(named)["__fun_debug_info__"]
+    other.__name__ = other.__qualname__ = names.func_name
+    words = ["_".join(re.findall(r"\w+", name, re.ASCII)) for name in names.arg_names]
+    if len(set(words)) == len(words) and all(word.isidentifier() and not keyword.iskeyword(word) for word in words):
+        parameters = [inspect.Parameter(word, inspect.Parameter.POSITIONAL_ONLY) for word in words]
+        vars(other)["__signature__"] = inspect.Signature(parameters)
 
 
 def leaf_names(

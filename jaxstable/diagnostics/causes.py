@@ -124,8 +124,9 @@ class Advisor:
             return f"{cause}. Keep shapes and dtypes fixed, by padding if need be. {change or ''}".rstrip()
         if call.wrapper == "stable_jit" and is_same_function:
             return change or "Its cache was cleared, or something else changed. stable_jit can explain() what."
-        remedy = call.wrapper if call.wrapper == "stable_shard_map" else f"{call.wrapper}, or run with --fix"
-        return f"The function is a new object on each call, so JAX has never seen it. Use {remedy}."
+        is_fixable = call.wrapper != "stable_shard_map" or call.function is not None
+        advice = f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."
+        return f"{advice} Or run with --fix." if is_fixable else advice
 
 
 def slow_dispatch_advice(jaxpr: ClosedJaxpr) -> str:

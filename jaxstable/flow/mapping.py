@@ -6,7 +6,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxstable import origins
-from jaxstable.compat import originals, traces
+from jaxstable.compat import jits, originals, traces
 from jaxstable.compat.classes import INFER_SPECS, Aval
 from jaxstable.flow.transform import Flow
 from jaxstable.tracing.transform import Shardings
@@ -40,7 +40,7 @@ def enclose(
         group_of_output[:] = map(groups.index, found)
         return tuple([x for x, group in zip(outputs, group_of_output) if group == n] for n in range(len(groups)))
 
-    grouped.__name__ = grouped.__qualname__ = transform.name
+    jits.copy_names(body, grouped)
     in_specs = INFER_SPECS if is_inferred else tuple(specs)
     mapped = originals.shard_map(grouped, in_specs=in_specs, out_specs=tuple(groups), **transform.map_options)
     results = [iter(group) for group in mapped(*inputs)]

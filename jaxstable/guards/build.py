@@ -233,6 +233,8 @@ def _distinct_objects(snapshot: Snapshot, updated: Collection[Node]) -> Iterator
             alike["cell", node.label].append(node)
         elif node.kind is Kind.NAMESPACE and writes_globals:
             alike["globals"].append(node)
+        elif node.kind is Kind.ARRAY and type(node.value) is jax.Ref:
+            alike["refs"].append(node)
         elif node.kind in (Kind.ARRAY, Kind.NUMPY) and snapshot.tests_identity:
             alike["arrays"].append(node)
         elif (node.kind is Kind.TREE and node.is_callers_own and node.parent and type(node.value) in written_types) or (

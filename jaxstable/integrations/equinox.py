@@ -15,6 +15,7 @@ class EquinoxModule(ClassRule):
     """`equinox.Module`."""
 
     returns_scalars_unchanged = True
+    stays_a_tree_when_wrapped = True
 
     def applies_to(self, cls: type) -> bool:
         return rules.is_subclass(cls, "equinox", "Module")

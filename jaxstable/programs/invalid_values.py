@@ -17,5 +17,6 @@ class StepByStep(Interpreter):
         try:
             return equations.bind(eqn, operands)
         except FloatingPointError as error:
-            error.add_note(f"That operation was traced at {equations.users_line(eqn)}.")
+            if name != primitives.SHARD_MAP:
+                error.add_note(f"That operation was traced at {equations.users_line(eqn)}.")
             raise

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxstable import origins
-from jaxstable.api.lax import on_host
+from jaxstable.api.lax import as_predicate, on_host
 from jaxstable.capture import rules, values
 from jaxstable.compat import config, originals, traces
 from jaxstable.switch.calls import Calls
@@ -127,18 +127,22 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable, init_val: Any, *, unro
 
 def cond(pred: Any, true_fun: Callable, false_fun: Callable, *operands: Any, **options: Any) -> Any:
     operands, options = _with_keyword_operand(operands, options)
-    if options or pred is None or not _runs_a_lax_call():
+    if options or not _is_scalar(pred) or not _runs_a_lax_call():
         return originals.cond(pred, true_fun, false_fun, *operands, **options)
-    return _run(_COND, (true_fun, false_fun), pred, operands)
+    return _run(_COND, (true_fun, false_fun), as_predicate(pred), operands)
 
 
 def switch(index: Any, branches: Sequence[Callable], *operands: Any, **options: Any) -> Any:
     operands, options = _with_keyword_operand(operands, options)
     branches = tuple(branches)
     # JAX calls an only branch as plain Python.
-    if options or len(branches) < 2 or not _runs_a_lax_call():
+    if options or len(branches) < 2 or not _is_scalar(index) or not _runs_a_lax_call():
         return originals.switch(index, branches, *operands, **options)
     return _run(_switch_among(len(branches)), branches, index, operands)
+
+
+def _is_scalar(value: Any) -> bool:
+    return values.is_jax_value(value) and not getattr(value, "shape", ())
 
 
 def _with_keyword_operand(operands: tuple, options: dict) -> tuple[tuple, dict]:

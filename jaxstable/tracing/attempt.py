@@ -1,6 +1,7 @@
 """One trace of a call, with a chosen set of its values replaced by stand-ins."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxstable.capture import journal, objects, values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.copies import copy_call
 from jaxstable.capture.journal import Change, Journal
-from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.snapshot import Kind, Node, released
 from jaxstable.compat import error_kinds, jits, trace_caches, traces
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.programs import fresh, jaxprs
@@ -96,9 +97,11 @@ class Attempt:
 
         def traced(*inputs: jax.Array) -> list[jax.Array]:
             with traces.releasing_on_error():
-                return request.transform.enclose(self._body, inputs, in_shardings, len(self._replaced.arguments))
+                return request.transform.enclose(body, inputs, in_shardings, len(self._replaced.arguments))
 
-        jits.name_inputs(traced, request.definition, [node.label for node in self._inputs])
+        body = functools.partial(self._body)
+        for each in (traced, body):
+            jits.name_inputs(each, request.definition, [node.label for node in self._inputs])
         for node in request.snapshot.of_kind(Kind.NUMPY):
             if values.is_numeric_numpy(node.value):
                 trace_caches.refresh_narrowed_copy(node.value)
@@ -125,6 +128,7 @@ class Attempt:
             has_branched=self._has_branched,
         )
 
+    @released()
     def _body(self, *inputs: jax.Array) -> tuple[list[jax.Array], Sequence[Shardings]]:
         request, (_, captured, numbers) = self._request, self._replaced
         given = dict(zip(self._inputs, inputs))

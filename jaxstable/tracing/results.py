@@ -64,7 +64,7 @@ class Describer:
         splitter.knows_all_objects &= effects.read_back is None
         updates = [[change for change in changes if not _only_reorders_attributes(change)] for changes in updates]
         templates = [
-            Template(result, [*map(splitter.update, changes), *splitter.donated_values(changes)])
+            Template(result, [*map(splitter.update, changes), *splitter.replaced_values(changes)])
             for result, changes in zip(self._results, updates)
         ]
         is_plain = self._policy is None and not templates[0].writes and templates[0].result in (Leaf(0), _NOTHING)

@@ -267,13 +267,19 @@ class Splitter(Disassembler):
         changed = {step: change.after[step] for step in change.steps if step in change.after}
         return Write(target, tuple(change.steps), self.parts(changed))
 
-    def donated_values(self, updates: Sequence[Change]) -> list[Write]:
-        """Donation deletes the old value even where the function left it alone, so that must be written back too."""
+    def replaced_values(self, updates: Sequence[Change]) -> list[Write]:
+        """Donation deletes the old value even where the function left it alone, so that must be written back too.
+
+        So must one that a library's prefix has sharded, as its own `jit` does.
+        """
         self._is_storing = False
+        request, transform = self._request, self._request.transform
+        is_resharded = transform.repeats_structure and shardings.has_library_prefix(transform.in_shardings)
         assigned = {(change.record.node, step) for change in updates for step in change.steps}
         writes = []
         for node, copy in self._copies.items():
-            slot = rules.for_value(copy).value_slot if node in self._request.donated else None
+            is_replaced = node in request.donated or (is_resharded and node in request.shardings)
+            slot = rules.for_value(copy).value_slot if is_replaced else None
             if slot is not None and (node, slot) not in assigned:
                 writes.append(self._new_value(node, slot, objects.read(copy, slot)))
         return writes

@@ -190,9 +190,9 @@ def test_advises_against_a_class_that_is_defined_again():
     assert "Define classes once" in fast.explain()
 
 
-def test_says_that_a_captured_array_had_to_be_moved():
+def test_blames_the_argument_that_a_captured_array_has_followed():
     first, second = jax.devices()[:2]
     weights = jax.device_put(X, first)
     fast = js.stable_jit(lambda x: x * weights * 103)
     fast(jax.device_put(X, first)), fast(jax.device_put(X, second))
-    assert "weights: sharding whole on devices [0] -> copied through the host" in fast.explain()
+    assert "again: x: sharding whole on devices [0] -> sharding whole on devices [1]" in fast.explain()

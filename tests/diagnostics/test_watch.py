@@ -5,8 +5,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from checks import xla_compiles
+from flax.training.train_state import TrainState
 from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -143,3 +145,52 @@ def test_advice_under_a_transformation(call, advice):
         for n in (1, 2, 3):
             call(n)
     assert advice in str(report)
+
+
+def advice_after(calls):
+    with js.watch() as report:
+        for call in calls:
+            call()
+    return " ".join(row.advice for row in report._sorted())
+
+
+def test_names_the_static_argument_that_changed():
+    step = jax.jit(lambda x, depth, optimiser: x * depth, static_argnames=("depth", "optimiser"))
+    kept = optax.adam(0.1)
+    assert "optimiser is static, and is a new" in advice_after([lambda: step(X, 1, optax.adam(0.1))] * 2)
+    depths = iter([2, 3])
+    assert "depth is static, and changed: 2 -> 3" in advice_after([lambda: step(X, next(depths), optimiser=kept)] * 2)
+
+
+def test_names_the_field_of_a_pytree_that_changed():
+    step = jax.jit(lambda states: states["actor"].params + 1)
+
+    def call():
+        return step({"actor": TrainState.create(apply_fn=abs, params=X, tx=optax.sgd(0.1))})
+
+    assert "states['actor'].tx is static" in advice_after([call] * 2)
+
+
+def test_names_the_sharding_or_the_setting_that_changed():
+    step, placed = jax.jit(lambda batch: batch * 7), iter([jax.device_put(X, each) for each in jax.devices()[:2]])
+    assert "The sharding of batch changed" in advice_after([lambda: step(next(placed))] * 2)
+    precisions = iter(["float32", "bfloat16"])
+
+    def call():
+        with jax.default_matmul_precision(next(precisions)):
+            step(X)
+
+    assert "jax_default_matmul_precision changed" in advice_after([call] * 2)
+
+
+def test_an_eager_loop_that_reads_values_is_sent_to_cond_dispatch():
+    def loss(w):
+        return jnp.arctan(w).sum()
+
+    def descend(w):
+        while float(loss(w)) > 3:
+            w = w / 2
+
+    jax.clear_caches()
+    assert "cond_dispatch on descend" in advice_after([lambda: descend(jnp.ones(5))])
+    assert "cond_dispatch" not in advice_after([lambda: float(loss(jnp.ones(6)))])

@@ -514,7 +514,9 @@ def test_an_error_of_the_program_is_not_taken_for_a_miss():
 
 def test_operands_come_from_the_current_call():
     first, table = ARGS.then(Step(ITEM, 0)), KWARGS.then(Step(ITEM, "table"))
-    guard = generate(plan_of(passing(X, table=np.zeros(2))), [first, plan.CopyOf(table), plan.Stored(X)])
+    guard = generate(
+        plan_of(passing(X, table=np.zeros(2))), [first, plan.CopyOf(table, jax.typeof(np.zeros(2))), plan.Stored(X)]
+    )
     current = passing(X * 2, table=np.ones(2))
     argument, copy, stored = guard.check(*current, lambda *operands: operands)
     assert argument is current.args[0] and stored is X

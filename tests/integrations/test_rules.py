@@ -58,6 +58,8 @@ EXAMPLES = {
     integrations.nnx.NnxVariable: lambda: nnx.Param(X),
     integrations.nnx.NnxPytree: nnx_linear,
     integrations.nnx.NnxAttributeKinds: lambda: nnx_linear()._pytree__nodes,
+    integrations.nnx.NnxStateSharding: lambda: nnx.StateSharding({...: None}),
+    integrations.nnx.NnxPrefix: lambda: nnx.prefix(nnx_linear(), {...: None}, graph=True),
     integrations.equinox.EquinoxModule: lambda: Scaled(2.0),
     integrations.equinox.EquinoxMethod: lambda: Scaled(2.0).apply,
 }

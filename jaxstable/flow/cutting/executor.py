@@ -114,7 +114,11 @@ class HostExecutor:
         with same_on_every_process():
             placed = self._program.placement.place(operands).operands
             outputs = self._evaluate(_placed(placed, self._in_shardings), _Stretch.run)
-        arrays = [x if values.is_array(x) else jax.device_put(x) for x in outputs]
+        # A constant of the program must not reach the caller, who may donate it.
+        kept = set(map(id, placed[signature.argument_count :]))
+        arrays = [
+            x if values.is_array(x) and id(x) not in kept else jax.device_put(x, may_alias=False) for x in outputs
+        ]
         return signature.out_tree.unflatten(_placed(arrays, self._out_shardings))
 
     def precompile(self, *operands: object) -> None:

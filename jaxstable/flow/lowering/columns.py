@@ -25,6 +25,7 @@ class LeafType(NamedTuple):
 
 INT32 = LeafType((), np.dtype("int32"), weak_type=False)
 BOOL = LeafType((), np.dtype("bool"), weak_type=False)
+NO_ARRAY = LeafType((), np.dtype("void"), weak_type=False)  # such as a token, which is never converted
 
 
 class Column(NamedTuple):
@@ -37,6 +38,8 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, leaf_type: LeafType, by_outcome: Mapping[Outcome, ArrayLike]) -> "Column":
+        if leaf_type is NO_ARRAY:
+            return cls(leaf_type, by_outcome)
         arrays = [value for value in by_outcome.values() if values.is_array(value)]
         shardings = (jax.typeof(array).sharding for array in arrays)
         split = next((sharding for sharding in shardings if traces.is_split(sharding.spec)), None)
@@ -44,6 +47,8 @@ class Column(NamedTuple):
 
     def convert(self, value: ArrayLike | None, more_axes: frozenset = frozenset()) -> jax.Array:
         """Give a value the type of this column. None becomes zeros."""
+        if self.type is NO_ARRAY and value is not None:
+            return jaxprs.as_operand(value)
         shape, dtype, weak_type = self.type
         if value is None and wide.is_wide(dtype):
             value = lax.broadcast(wide.constant(0, dtype), shape)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxstable.capture import values
 from jaxstable.compat.classes import Aval
-from jaxstable.flow.lowering.columns import LeafType
+from jaxstable.flow.lowering.columns import NO_ARRAY, LeafType
 
 _FLOAT32_ROUNDING = 1e-6
 
@@ -22,7 +22,9 @@ def _takes_any_dtype(leaf: ArrayLike) -> bool:
 
 def common_type(leaves: Sequence[ArrayLike]) -> LeafType | None:
     if any(values.is_array(leaf) and not isinstance(jax.typeof(leaf), Aval) for leaf in leaves):
-        return None  # a Ref has an identity
+        first, *others = map(jax.typeof, leaves)
+        has_identity = isinstance(first, jax.ref.AbstractRef)
+        return None if has_identity or any(other != first for other in others) else NO_ARRAY
     numbers = list(filter(_takes_any_dtype, leaves))
     shapes = {np.shape(leaf) for leaf in leaves}
     dtypes = {jax.typeof(leaf).dtype for leaf in leaves if not _takes_any_dtype(leaf)}
@@ -36,6 +38,8 @@ def common_type(leaves: Sequence[ArrayLike]) -> LeafType | None:
 
 def makes_ints_inexact(leaves: Sequence[ArrayLike], common: LeafType) -> bool:
     """As for `jnp.full(2, 0)` and an array of floats. The values would stay, but later code could tell."""
+    if common is NO_ARRAY:
+        return False
     has_ints = any(values.is_array(leaf) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.integer) for leaf in leaves)
     return has_ints and jnp.issubdtype(common.dtype, jnp.inexact)
 

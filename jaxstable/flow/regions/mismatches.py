@@ -3,6 +3,8 @@
 import types
 from collections.abc import Sequence
 
+import jax
+
 from jaxstable.capture import values
 from jaxstable.capture.sources import CONTENTS, ITEM, Step
 from jaxstable.capture.templates import Const, Part, Parts
@@ -57,6 +59,8 @@ def _describe(part: Part) -> str:
         return "not defined"
     if type(value) is TextTracer:
         return "a string"
+    if values.is_tracer(value) and not hasattr(jax.typeof(value), "dtype"):
+        return str(jax.typeof(value))
     if values.is_array(value) or values.is_numeric_numpy(value):
         return values.type_text(value.dtype, value.shape)
     if type(value) in (list, tuple):
