@@ -24,7 +24,7 @@ from jaxstable.tracing.transform import Transform
 Carry = TypeVar("Carry")
 _UNSET = object()
 _CARRY = "the carry before and after a step"
-_WIDE_NUMBERS = (int, float, np.int64, np.float64)
+_WIDE_FLOATS = (float, np.float64)
 _INT32 = range(-(2**31), 2**31)
 
 
@@ -274,7 +274,7 @@ def _operands(operands: tuple, operand: object) -> tuple:
 
 def as_predicate(pred: Any) -> ArrayLike:
     """lax tests a number on the host before it is narrowed, so that 1e-60 is true."""
-    return bool(pred) if type(pred) in _WIDE_NUMBERS else pred
+    return bool(pred) if type(pred) in _WIDE_FLOATS else pred
 
 
 def stable_cond(

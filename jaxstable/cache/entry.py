@@ -39,7 +39,7 @@ class Entry:
     templates: Sequence[Template]  # of each result that the policy can choose
     policy: Policy | None
     concrete_leaves: frozenset[int]  # the positions, among `kinds.leaves` of the arguments, of those not traced
-    stored_bytes: int  # in copies of NumPy arrays
+    stored_bytes: int  # in the arrays that it keeps
     expected: Expected | None
 
     @property

@@ -9,6 +9,7 @@ from jaxstable.cache import execution, operands
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture import values
 from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.compat.classes import ArrayImpl
 from jaxstable.guards import facts
 from jaxstable.guards.build import Requirements, build_plan
 from jaxstable.guards.explanation import Facts
@@ -99,4 +100,6 @@ def _like_arrays(traced: TracedCall) -> Collection[Node]:
 def stored_bytes(plan: Plan, suppliers: Sequence[Supplier]) -> int:
     compared = [check.saved for check in plan.checks if isinstance(check, SameBuffer)]
     mirrored = [each.value for each in suppliers if isinstance(each, Node) and each.kind is Kind.NUMPY]
-    return sum(array.nbytes for array in (*compared, *mirrored, *suppliers) if isinstance(array, np.ndarray))
+    return sum(
+        array.nbytes for array in (*compared, *mirrored, *suppliers) if isinstance(array, np.ndarray | ArrayImpl)
+    )

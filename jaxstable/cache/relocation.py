@@ -33,4 +33,4 @@ def apart_from_donated(operands: Sequence[object], signature: Signature) -> list
 
 
 def _copy(array: jax.Array) -> jax.Array:
-    return array if values.is_tracer(array) else jax.device_put(array, may_alias=False)
+    return array if values.is_tracer(array) else devices.copy_in_place(array)

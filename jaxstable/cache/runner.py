@@ -34,6 +34,8 @@ class Runner:
     frame is 1% of a call, which is why they repeat a few lines.
     """
 
+    max_rows: int | None = None  # below the limit for its function
+
     def __init__(self, function: FunctionCache, transform: Transform) -> None:
         self.function = function
         self.transform = transform

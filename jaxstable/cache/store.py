@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxstable.cache.functions import FunctionCache
     from jaxstable.cache.runner import Runner
 
-# An entry that holds copies of large NumPy arrays is heavy, and a function may have only a few.
+# An entry that keeps large arrays is heavy, and a function may have only a few.
 HEAVY_BYTES = 1 << 20
 _MAX_HEAVY = 4
 
@@ -33,6 +33,8 @@ def add_row(runner: "Runner", row: Row) -> None:
         _served_when_ranked[row] = 0
         if _is_heavy(row) and len(heavy := list(filter(_is_heavy, function.rows()))) > _MAX_HEAVY:
             _evict_one(heavy)
+        if runner.max_rows is not None and len(runner.table.rows) > runner.max_rows:
+            _evict_one(runner.table.rows)
         while len(function.rows()) > settings.max_per_function():
             _evict_one([each for each, owner in _owners.items() if owner.function is function])
         while len(_owners) > settings.max_total():

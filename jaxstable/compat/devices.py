@@ -85,6 +85,11 @@ def replicate(array: Any, aval: Aval, devices: Devices, is_committed: bool) -> j
         return pxla.batched_device_put(aval, sharding, [whole] * len(local), local, is_committed, enable_x64=True)
 
 
+def copy_in_place(array: jax.Array) -> jax.Array:
+    """A copy with the same type, sharding and commitment. Unlike `array.copy()`, it compiles nothing."""
+    return jax.device_put(array, may_alias=False)
+
+
 def upload(value: object, aval: Aval) -> jax.Array:
     """An uncommitted array of a number or of NumPy data, whose memory it may share."""
     return replicate(value, aval, (default_device(),), is_committed=False)

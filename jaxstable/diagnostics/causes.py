@@ -98,7 +98,8 @@ def _wrapper_for(jitted_function: Callable) -> str | None:
 class Advisor:
     """Compares each compile with the earlier ones at its line."""
 
-    def __init__(self) -> None:
+    def __init__(self, suggests_switch: bool) -> None:
+        self._or_fix = " Or run with --fix." if suggests_switch else ""
         self._earlier: dict[Hashable, tuple[weakref.ref | None, dict[tuple, _Key | None]]] = {}
 
     def advise(self, call: PlainCall, name: str) -> str:
@@ -126,7 +127,7 @@ class Advisor:
             return change or "Its cache was cleared, or something else changed. stable_jit can explain() what."
         is_fixable = call.wrapper != "stable_shard_map" or call.function is not None
         advice = f"The function is a new object on each call, so JAX has never seen it. Use {call.wrapper}."
-        return f"{advice} Or run with --fix." if is_fixable else advice
+        return advice + self._or_fix if is_fixable else advice
 
 
 def slow_dispatch_advice(jaxpr: ClosedJaxpr) -> str:

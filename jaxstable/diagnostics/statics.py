@@ -10,7 +10,7 @@ from jaxstable.capture import kinds, values
 from jaxstable.compat import pytrees
 
 _MAX_DEPTH = 8
-_NEW_OBJECT = "Make it once, outside the loop. Or use stable_jit, or run with --fix, which compare it by content."
+_NEW_OBJECT = "Make it once, outside the loop. Or use stable_jit, which compares it by content, as --fix does."
 _NEW_VALUE = "Each value has a program of its own. If only JAX operations use it, pass it as an array."
 
 

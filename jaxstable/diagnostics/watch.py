@@ -36,7 +36,7 @@ class _Recorder:
                 self._listening.enter_context(jits.observing_slow_paths(self._around_dispatch))
                 HostLines.listener = self._on_host_call
                 self._listening.callback(setattr, HostLines, "listener", None)
-            self._watches = {**self._watches, report: causes.Advisor()}
+            self._watches = {**self._watches, report: causes.Advisor(suggests_switch=not report._is_of_switch)}
 
     def remove(self, report: Report) -> None:
         with self._lock:

@@ -123,7 +123,7 @@ class Monitor:
         # NumPy's generator is compiled code, whose calls Python does not report.
         state = generators.state_of(np.random) if self._may_draw else None
         try:
-            with _profiling(self._on_event) if self._must_watch or self._checks_types else contextlib.nullcontext():
+            with profiling(self._on_event) if self._must_watch or self._checks_types else contextlib.nullcontext():
                 yield
         finally:
             if state is not None and generators.state_of(np.random) != state:
@@ -218,7 +218,7 @@ def _caller_like(frame: FrameType) -> Callable:
 
 
 @contextlib.contextmanager
-def _profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+def profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
     earlier: Any = sys.getprofile()
 
     def both(frame: FrameType, event: str, argument: Any) -> None:

@@ -14,6 +14,9 @@ from jaxstable.compat import equations
 if TYPE_CHECKING:
     from jaxstable.programs.program import Draft, Holes, Program
 
+# Of one key. Each keeps alive all that its callbacks hold, and so seldom serves another closure.
+_MAX_WITH_CALLBACKS = 8
+
 
 def is_shareable(draft: Draft) -> bool:
     """Equal jaxprs can have different derivatives, which matters only under a transformation."""
@@ -56,9 +59,11 @@ class ProgramCollection:
         holes_by_literal: dict[int, int] = {}
         for position, (literal, value) in enumerate(zip(found.literals, found.literal_values())):
             dtype = equations.aval_of(literal).dtype
-            history = tuple((program.literal_values[position], program.holes[position]) for program in earlier)
+            history: tuple = tuple((program.literal_values[position], program.holes[position]) for program in earlier)
             has_varied = any(old != value or hole is not None for old, hole in history)
             is_input = has_varied or (takes_all_floats and jnp.issubdtype(dtype, jnp.inexact))
+            if id(literal) in draft.varying:  # and perhaps by itself, whatever it equals now
+                history, is_input = (id(literal),), True
             if is_input and id(literal) not in holes_by_literal:
                 holes_by_literal[id(literal)] = holes_by_history.setdefault(
                     (dtype, value, history), len(holes_by_history)
@@ -66,7 +71,10 @@ class ProgramCollection:
         return [holes_by_literal.get(id(literal)) for literal in found.literals]
 
     def add(self, draft: Draft, program: Program, limit: int) -> None:
-        self._by_key.setdefault(_key(draft), []).append(program)
+        alike = self._by_key.setdefault(_key(draft), [])
+        alike.append(program)
+        if program.callbacks and len(alike) > _MAX_WITH_CALLBACKS:
+            del alike[0]
         while len(self) > limit:
             self.drop_oldest()
 

@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxstable.compat import equations, jits, primitives, trace_caches, traces, wide
-from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation
+from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation, Literal
 from jaxstable.programs import fresh
 
 
@@ -62,6 +62,17 @@ def depend_on_inputs(closed: ClosedJaxpr, outputs: Sequence[int]) -> bool:
         if not dependent.isdisjoint(map(id, eqn.invars)):
             dependent.update(map(id, eqn.outvars))
     return any(id(jaxpr.outvars[position]) in dependent for position in outputs)
+
+
+def forwards(closed: ClosedJaxpr, position: int) -> bool:
+    """Whether its output at this position is its input there."""
+    jaxpr = equations.open_jaxpr(closed)
+    return jaxpr.outvars[position] is jaxpr.invars[position]
+
+
+def outermost_literals(closed: ClosedJaxpr) -> set[int]:
+    """The ids of those that are operands of its own equations."""
+    return {id(atom) for eqn in closed.eqns for atom in eqn.invars if isinstance(atom, Literal)}
 
 
 class Ancestry(NamedTuple):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -69,6 +69,7 @@ class Draft(NamedTuple):
     ignore_rules: bool  # the program will never be transformed, so the user's derivative rules can go
     aliases_scalars: bool  # the trace read a 0-d NumPy array, whose literal shares the user's buffer
     labels: Sequence[str | None] = ()  # the user's names for the operands
+    varying: Collection[int] = ()  # the ids of literals that are inputs from the first program on
 
 
 class Program:

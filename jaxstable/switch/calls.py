@@ -6,18 +6,16 @@ from typing import Any
 
 import jax
 
-from jaxstable import origins
-from jaxstable.cache import attribution, functions
+from jaxstable.cache import attribution
 from jaxstable.cache.runner import runner_of
 from jaxstable.capture.calls import Call, Keywords
-from jaxstable.capture.snapshot import released
 from jaxstable.compat import config, jits, traces
 from jaxstable.diagnostics.watch import recorder
 from jaxstable.programs import fresh
 from jaxstable.programs.running import WrongProgram, same_on_every_process
 from jaxstable.switch import changes
 from jaxstable.switch.known import Known, OwnProgram
-from jaxstable.switch.reading import OwnReference, Unreadable
+from jaxstable.switch.reading import OwnReference
 from jaxstable.switch.sharing import Plain, SharingRunner
 
 _LEFT_TO_JAX = Known()
@@ -105,32 +103,25 @@ class Calls:
             self._only = structure, known
 
     def _run_first(self, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
-        prepared, was_traced = self._runner.find(call), False
-        if prepared is None:
-            prepared, was_traced = self._trace(call, plain, leaves), True
-        is_jaxs = prepared is None or key in self._compiled_by_jax
-        known = Known(prepared) if prepared is None or is_jaxs else OwnProgram(prepared, leaves)
+        shared = self._runner.find(call)
+        prepared = shared or changes.first_trace(self._runner, call, plain, leaves)
         if len(self._known) >= _MAX_KEPT:
             self._known.pop(next(iter(self._known)), None)
-        self._known[key] = known
-        if prepared is None or is_jaxs:
+        if prepared is None or key in self._compiled_by_jax:
+            self._known[key] = Known(prepared)
             return plain(*call.args, **call.kwargs)
+        # To an eager loop, other bounds or another type of predicate are only other operands.
+        program = prepared.recipe.program
+        is_jaxs_hit = self._runner.transform.is_eager and any(
+            isinstance(known, OwnProgram) and known.program is program for known in list(self._known.values())
+        )
+        known = self._known[key] = OwnProgram(prepared, leaves)
         compiles_before = recorder.compiles_on_this_thread()
-        with attribution.after_trace(prepared.program if was_traced else None), same_on_every_process():
+        with attribution.after_trace(None if shared else program), same_on_every_process():
             result = known.run(call.fun, plain, call.args, call.kwargs, leaves)
-        if recorder.compiles_on_this_thread() == compiles_before:
+        if recorder.compiles_on_this_thread() == compiles_before and not is_jaxs_hit:
             recorder.note_saved_compile()
         return result
-
-    @released()
-    def _trace(self, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
-        read = self._runner.read(call)
-        if isinstance(read, Unreadable):
-            code, _ = functions.identify(call.fun)
-            if code is not None and not origins.is_library_file(code.co_filename):
-                recorder.note_unwatched(self._runner.function.title, read.reason)
-            return self._runner.trace(call, plain, leaves, None)
-        return self._runner.trace(call, plain, leaves, read)
 
     def ahead_of_time(self, traced: jax.stages.Traced, args: tuple, kwargs: Keywords) -> jax.stages.Traced:
         """JAX compiles once for a call and for its stages, whichever come first."""
@@ -142,7 +133,7 @@ class Calls:
         if known is None:
             self._compiled_by_jax.add(key)
         elif isinstance(known, OwnProgram) and known.takes_only_arguments() and not self._runner.has_gone_stale:
-            return jits.with_program_of(traced, known.prepared.program.jitted.trace(*leaves))
+            return jits.with_program_of(traced, known.program.jitted.trace(*leaves))
         return traced
 
     def count_own(self) -> int:

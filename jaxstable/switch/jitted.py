@@ -1,5 +1,6 @@
 """What `jax.jit` returns while the switch is on."""
 
+import copy
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 
 from jaxstable.capture import layouts
 from jaxstable.capture.calls import Keywords
+from jaxstable.compat import jits
 from jaxstable.compat.classes import JitFunction
 from jaxstable.switch.calls import Calls
 from jaxstable.switch.transforms import PlainJit
@@ -46,6 +48,9 @@ class SwitchedJit:
 
     def __copy__(self) -> "SwitchedJit":
         return SwitchedJit(self._plain, self._options)
+
+    def __deepcopy__(self, memo: dict) -> "SwitchedJit":
+        return SwitchedJit(jits.jit_like(self._plain, copy.deepcopy(self._fun, memo)), self._options)
 
     def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
         return self._find_calls().ahead_of_time(self._plain.trace(*args, **kwargs), args, kwargs)

@@ -1,14 +1,20 @@
 """A call as JAX tells calls apart, once it has been traced: how it runs, and what it watches."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxstable.cache import relocation
+import jax
+
+from jaxstable.capture import values
 from jaxstable.capture.calls import Keywords
 from jaxstable.capture.sources import Source
-from jaxstable.switch.sharing import Prepared
+from jaxstable.compat import devices
+from jaxstable.switch.prepared import Prepared
 from jaxstable.switch.state import Watch
+
+_copies: dict[int, tuple[weakref.ref, jax.Array]] = {}  # by the id of the original, for as long as that lives
 
 
 class Known:
@@ -18,7 +24,7 @@ class Known:
 
     def __init__(self, prepared: Prepared | None = None) -> None:
         self.prepared = prepared
-        self.watch: Watch | None = prepared.watch if prepared else None
+        self.watch: Watch | None = prepared.recipe.watch if prepared else None
         self.arrays = prepared.arrays if prepared else ()
 
     def has_same_arrays(self, *arrays: object) -> bool:
@@ -35,20 +41,34 @@ class OwnProgram(Known):
 
     def __init__(self, prepared: Prepared, leaves: Sequence[object]) -> None:
         super().__init__(prepared)
-        program = prepared.program
-        self._out_tree, self._captured = prepared.out_tree, prepared.captured
-        if program.signature.donated:  # JAX's program would have a copy of its own, which outlives the call
-            self._captured = relocation.apart_from_donated([*leaves, *self._captured], program.signature)[len(leaves) :]
-        self._execute = program.executor_for([*leaves, *self._captured])
+        self.program, self._out_tree, self._forwarded, borrowed, *_ = prepared.recipe
+        self._captured = [_lasting(x) if n in borrowed else x for n, x in enumerate(prepared.captured)]
+        self._execute = self.program.executor_for([*leaves, *self._captured])
 
     def checks_types(self) -> bool:
-        signature = self.prepared.program.signature
-        return signature.checked_argument_count == signature.argument_count
+        return self.program.signature.checked_argument_count == self.program.signature.argument_count
 
     def takes_only_arguments(self) -> bool:
         """Whether the program is just what JAX would have made."""
-        return not self._captured and not self.prepared.program.has_dropped_rules
+        return not self._captured and not self.program.has_dropped_rules
 
     def run(self, fun: object, plain: Callable, args: tuple, kwargs: Keywords, leaves: Sequence[object]) -> Any:
         result = self._execute(*leaves, *self._captured)
-        return result if self._out_tree is None else self._out_tree.unflatten(result)
+        if self._out_tree is None:
+            return result
+        for position in self._forwarded:
+            result[position] = leaves[position]
+        return self._out_tree.unflatten(result)
+
+
+def _lasting(array: jax.Array) -> jax.Array:
+    """JAX's program would hold a copy of a captured array, and so go on working once that is donated or deleted."""
+    key, forget = id(array), _copies.pop
+    if key in _copies:
+        return _copies[key][1]
+    if values.is_tracer(array) or not array.is_fully_addressable or not devices.is_embedded(array):
+        return array
+    with jax.core.eval_context():
+        copy = devices.copy_in_place(array)
+    _copies[key] = weakref.ref(array, lambda _: forget(key, None)), copy
+    return copy

@@ -1,17 +1,24 @@
 """Finds what a call can read before JAX traces it, and whether another call could do without that trace."""
 
+import itertools
+import pathlib
+import sys
 import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxstable import settings
+import jax
+
+from jaxstable import origins, settings
 from jaxstable.cache.compile import parameter_names_of
-from jaxstable.capture import kinds, rules, walk
+from jaxstable.capture import generators, kinds, objects, rules, walk
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.flow import world
 from jaxstable.switch.state import State
 from jaxstable.tracing.transform import Transform
+
+_DRAWS_AND_CLOCKS = ("random", "secrets", "time", "uuid")
 
 
 class OwnReference(weakref.ref):
@@ -45,9 +52,30 @@ def read(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
         return Unreadable(f"looking at what it reads raised {error!r:.80}")
     if snapshot.must_inline or snapshot.obstacle:
         return Unreadable(snapshot.obstacle or "it is part of a library's running method")
-    has_effects = world.may_be_reached_by(snapshot) or any(node.written for node in snapshot.nodes)
+    if drawing := sorted(filter(_gives_other_values, snapshot.library_modules)):
+        return Unreadable(f"it uses `{drawing[0]}`, so that a new trace could give other values")
+    has_effects = _may_reach_outside(snapshot) or any(node.written for node in snapshot.nodes)
 
     return Reading(snapshot, State.of(snapshot, static), walked is call and not has_effects)
+
+
+def _gives_other_values(module: str) -> bool:
+    return module.startswith("numpy.random") or origins.package_of(module).lstrip("_") in _DRAWS_AND_CLOCKS
+
+
+def _may_reach_outside(snapshot: Snapshot) -> bool:
+    """SciPy draws from generators of its own, and a path is a constant whose methods read files."""
+    if world.may_be_reached_by(snapshot) or "scipy" in map(origins.package_of, snapshot.library_modules):
+        return True
+    constants = jax.tree.leaves([node.value for node in snapshot.of_kind(Kind.CONSTANT)])
+    tables = (node.value for node in snapshot.of_kind(Kind.FLAT))
+    items = itertools.chain.from_iterable(objects.contents(table).values() for table in tables)
+    return any(issubclass(type(each), pathlib.PurePath) for each in itertools.chain(constants, items))
+
+
+def global_generators() -> list[bytes]:
+    """Their states. Library code may draw from one without naming it."""
+    return [generators.state_of(sys.modules[name]) for name in ("random", "numpy.random") if name in sys.modules]
 
 
 def _without_stateful_arguments(call: Call, static: Collection[int | str]) -> Call:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ARGS, KWARGS, METADATA, RESULT, Source
 from jaxstable.compat.classes import ArrayImpl
@@ -10,6 +11,7 @@ from jaxstable.guards import code, explanation, facts, plan
 from jaxstable.guards.build import Requirements, build_plan
 from jaxstable.guards.explanation import Difference, Facts
 from jaxstable.guards.generate import generate
+from jaxstable.guards.miss import Miss
 from jaxstable.guards.plan import Plan
 from jaxstable.tracing.history import is_number
 
@@ -91,6 +93,10 @@ class Watch(NamedTuple):
         arrays = [source for source in arrays if not is_within(source, ignored)]
         watched = state.plan._replace(checks=list(filter(is_watched, state.plan.checks)))
         return cls(state, frozenset(ignored), arrays, generate(watched, arrays).check)
+
+    def passes(self, call: Call) -> bool:
+        """Whatever the arrays are that the guard hands on."""
+        return type(self.guard(*call, lambda *_: None)) is not Miss
 
 
 def is_within(source: Source, others: Collection[Source]) -> bool:

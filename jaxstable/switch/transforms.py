@@ -1,14 +1,17 @@
 """JAX's own transforms, as the cache sees them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+import jax
 
 from jaxstable.api.jit import StableJit
 from jaxstable.cache.runner import Runner, runner_of
-from jaxstable.capture.calls import Keywords, Selection
+from jaxstable.capture.calls import Call, Keywords, Selection
 from jaxstable.capture.usage import each_called
 from jaxstable.compat import jits, originals
-from jaxstable.compat.classes import JitFunction
+from jaxstable.compat.classes import ClosedJaxpr, JitFunction
+from jaxstable.programs import jaxprs
 from jaxstable.switch.sharing import Plain
 
 
@@ -16,7 +19,6 @@ class PlainJit(Plain):
     """`jax.jit` with some options."""
 
     name = "jax.jit"
-    embeds_constants = True
 
     def __init__(self, jitted: JitFunction, options: Keywords) -> None:
         self._options = options
@@ -39,15 +41,25 @@ class PlainJit(Plain):
 class PlainLax(Plain):
     """One function of `jax.lax`, outside any trace. The `fun` of its calls is a tuple of the user's functions."""
 
+    is_eager = True
+
     def __init__(self, name: str, run: Callable, count: int, traced: Sequence[str], static: Sequence[str] = ()) -> None:
         """`run` takes the `count` functions, then the `traced` parameters, then the `static` ones."""
         self.name = self.program_name = name
         self.run = run
+        self._has_carry = traced[0].startswith("init")
         self.key = name, count
         self.usage = each_called(count)
         self.parameter_names = [*traced, *static]
         self.static_argnums = tuple(range(len(traced), len(self.parameter_names)))
         self.static = Selection(self.static_argnums)
+
+    def forwarded(self, closed: ClosedJaxpr, call: Call) -> Collection[int]:
+        """A loop hands back what its body leaves as it is, even a Python number or a NumPy array."""
+        if not self._has_carry:
+            return ()
+        carry = range(len(jax.tree.leaves(call.args[0])))
+        return [position for position in carry if jaxprs.forwards(closed, position)]
 
     def jitted(self, plain: Callable) -> JitFunction:
         return originals.jit(plain, static_argnums=self.static_argnums)

@@ -134,7 +134,7 @@ def test_the_errors_of_loops_and_branches_are_worded_as_laxs(call):
             call(api)
         return str(caught.value).partition("\nTo compile Python control flow")[0]
 
-    ours = {name.removeprefix("stable_"): value for name, value in vars(js).items()}
+    ours = {name.removeprefix("stable_"): getattr(js, name) for name in js.__all__}
     assert message(ours) == message(vars(jax.lax))
 
 

@@ -178,3 +178,44 @@ def test_an_equal_array_is_no_change(report):
         state["w"] = jnp.ones(1000)
         assert_close(fast(X), X * 1000)
     assert listed(report) == []
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [jax.jit, jax.checkpoint, lambda f: functools.partial(lambda x, f=f: lax.cond(True, f, jnp.negative, x))],
+    ids=["jit", "checkpoint", "cond"],
+)
+def test_a_helper_that_jax_has_traced_inside_an_earlier_function(report, inner):
+    config = {"scale": 1.0}
+    helper = inner(lambda x: x * config["scale"])
+    with pytest.warns(UserWarning, match="scale"):
+        for config["scale"] in (1.0, 2.0, 3.0):
+            assert_close(jax.jit(lambda x: helper(x) + 1)(X), X * config["scale"] + 1)
+    assert listed(report) == ['config["scale"]']
+
+
+def test_a_function_that_draws_is_not_traced_again(report):
+    settings = {"scale": 1.0}
+    fast = jax.jit(lambda x: x * settings["scale"] + np.random.rand())
+    before = fast(X)
+    settings["scale"] = 2.0
+    assert_close(fast(X), before)
+    assert "numpy.random" in listed(report, "unwatched", "reason")[0]
+
+
+def test_only_the_change_that_makes_a_difference_is_named(report):
+    state = {"checked": 0, "rate": 1.0}
+
+    @jax.jit
+    def step(x):
+        assert state["checked"] >= 0
+        return x * state["rate"]
+
+    for state["checked"] in range(3):
+        step(X)
+    state["rate"] = 0.5
+    with pytest.warns(UserWarning, match="rate"):
+        assert_close(step(X), X / 2)
+    assert listed(report) == ['state["rate"]']
+    state["rate"] = None
+    assert_close(step(X), X)  # as in JAX, since no new trace can be made

@@ -1,9 +1,11 @@
 """An unchanged program gives JAX's results, with fewer compiles and never more traces."""
 
 import collections
+import copy
 import functools
 import gc
 import random
+import types
 import weakref
 
 import flax.linen as nn
@@ -12,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from checks import assert_close, python_calls, xla_compiles
 from flax import nnx
 from flax.training.train_state import TrainState
@@ -175,6 +178,29 @@ def captured_array_is_donated(n):
     return fast(fast(start))
 
 
+@recompiling
+def captured_array_is_deleted_later(n):
+    start = X + n
+    drift = jax.jit(lambda x: x - start)
+    before = drift(X)
+    start.delete()
+    return before, drift(X)
+
+
+@recompiling
+def scipy_draws_by_itself(n):
+    np.random.seed(n)
+    results = [jax.jit(lambda x: x * scipy.sparse.random(2, 2, density=1).sum())(X) for _ in range(2)]
+    return results, np.random.rand()
+
+
+@recompiling
+def loop_leaves_a_part_of_its_carry_alone(n):
+    table = np.full(2, 1 + 1e-12)
+    (_, count, same), _ = lax.scan(lambda carry, x: ((carry[0] + x * n, *carry[1:]), None), (X[0], 3, table), X)
+    return type(count).__name__, same is table
+
+
 @pytest.mark.parametrize("name", RECOMPILING)
 def test_a_program_that_recompiles_stops_doing_so(name):
     switched, plain = compare_with_jax(lambda: RECOMPILING[name])
@@ -230,6 +256,70 @@ def callbacks_and_refs():
     return total[...], log
 
 
+def callback_reads_state_that_changes():
+    class Logger:
+        def __init__(self):
+            self.epoch, self.rows = 0, []
+
+        def log(self, value):
+            self.rows.append(self.epoch)
+
+        def body(self, x):
+            jax.debug.callback(self.log, x)
+            return x + 1
+
+    logger = Logger()
+    step = jax.jit(logger.body)
+    for logger.epoch in range(4):
+        step(X), jax.effects_barrier()
+    return logger.rows
+
+
+def weights_are_swapped_in_and_restored():
+    model = types.SimpleNamespace(weights=X)
+
+    def body(weights):
+        saved, model.weights = model.weights, weights
+        loss = (model.weights**2).sum()
+        model.weights = saved
+        return loss
+
+    slope = jax.jit(jax.grad(body))
+    for _ in range(3):
+        model.weights = model.weights - slope(model.weights) / 4
+    return model.weights
+
+
+def only_the_shape_of_a_changing_array_is_read():
+    model = types.SimpleNamespace(weights=X)
+
+    @jax.jit
+    def body(x):
+        return x / model.weights.shape[0]
+
+    for _ in range(3):
+        model.weights = body(model.weights)
+    return model.weights
+
+
+def helper_is_traced_again_for_each_size():
+    sizes = {}
+
+    @jax.jit
+    def body(x):
+        return x.reshape(sizes["n"], 1)
+
+    return [jax.jit(lambda x: body(x) * 2)(X[: sizes["n"]]) for sizes["n"] in (1, 2, 3)]
+
+
+def bounds_move_and_a_copy_is_called():
+    def body(i, total):
+        return total + i
+
+    fast = jax.jit(lambda x: x - 3)
+    return [lax.fori_loop(n, n + 3, body, 0) for n in range(3)], fast(X), copy.deepcopy(fast)(X)
+
+
 def scalars_and_statics():
     def body(x, n, *, mode):
         return x * n if mode == "scale" else x, 3
@@ -259,6 +349,11 @@ def settings_change():
         body_shared_by_loops,
         stages_before_and_after_a_call,
         callbacks_and_refs,
+        callback_reads_state_that_changes,
+        weights_are_swapped_in_and_restored,
+        only_the_shape_of_a_changing_array_is_read,
+        helper_is_traced_again_for_each_size,
+        bounds_move_and_a_copy_is_called,
         scalars_and_statics,
         settings_change,
     ],
@@ -338,3 +433,11 @@ def test_a_closure_and_its_arrays_are_freed():
         references = [call_once() for _ in range(3)]
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_file_is_read_again_for_a_new_closure(tmp_path):
+    path = tmp_path / "rate.txt"
+    with js.install():
+        for rate in (1, 2, 3):
+            path.write_text(str(rate))
+            assert_close(jax.jit(lambda x: x * float(path.read_text()))(X), X * rate)
