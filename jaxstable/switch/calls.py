@@ -14,9 +14,11 @@ from jaxstable.diagnostics.watch import recorder
 from jaxstable.programs import fresh
 from jaxstable.programs.running import WrongProgram, same_on_every_process
 from jaxstable.switch import changes
+from jaxstable.switch.as_jax import Plain
+from jaxstable.switch.first_trace import first_trace
 from jaxstable.switch.known import Known, OwnProgram
 from jaxstable.switch.reading import OwnReference
-from jaxstable.switch.sharing import Plain, SharingRunner
+from jaxstable.switch.sharing import SharingRunner
 
 _LEFT_TO_JAX = Known()
 
@@ -104,7 +106,7 @@ class Calls:
 
     def _run_first(self, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
         shared = self._runner.find(call)
-        prepared = shared or changes.first_trace(self._runner, call, plain, leaves)
+        prepared = shared or first_trace(self._runner, call, plain, leaves)
         if len(self._known) >= _MAX_KEPT:
             self._known.pop(next(iter(self._known)), None)
         if prepared is None or key in self._compiled_by_jax:

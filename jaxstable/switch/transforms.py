@@ -12,10 +12,18 @@ from jaxstable.capture.usage import each_called
 from jaxstable.compat import jits, originals
 from jaxstable.compat.classes import ClosedJaxpr, JitFunction
 from jaxstable.programs import jaxprs
-from jaxstable.switch.sharing import Plain
+from jaxstable.switch.as_jax import Plain
+from jaxstable.switch.sharing import SharingRunner
 
 
-class PlainJit(Plain):
+class _Shared(Plain):
+    """One whose programs and traces a `SharingRunner` keeps."""
+
+    def runner_class(self) -> type:
+        return SharingRunner
+
+
+class PlainJit(_Shared):
     """`jax.jit` with some options."""
 
     name = "jax.jit"
@@ -38,7 +46,7 @@ class PlainJit(Plain):
         return runner_of(fun, StableJit(fun, self._options))
 
 
-class PlainLax(Plain):
+class PlainLax(_Shared):
     """One function of `jax.lax`, outside any trace. The `fun` of its calls is a tuple of the user's functions."""
 
     is_eager = True
