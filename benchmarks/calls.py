@@ -177,6 +177,18 @@ def linen():
         yield side_by_side(f"linen apply, depth {layers}", "jax.jit(apply)", *calls)
 
 
+def tables():
+    """With random contents: XLA folds a table of equal numbers away, where JAX makes it part of the program."""
+    on_host = np.random.default_rng(0).normal(size=(1_000_000, 4)).astype(np.float32)
+    on_host.flags.writeable = False
+    on_device, rows = jnp.asarray(on_host), jnp.arange(8)
+    calls = (bound(jit(lambda rows: jnp.take(on_host, rows, axis=0)), rows) for jit in (stable_jit, jax.jit))
+    yield side_by_side("16 MB read-only NumPy table", "jax.jit", *calls)
+    split = jax.device_put(rows, sharded_vector()[1].sharding)
+    calls = (blocking(jit(lambda rows: jnp.take(on_device, rows, axis=0)), split) for jit in (stable_jit, jax.jit))
+    yield side_by_side("16 MB table, sharded argument", "jax.jit", *calls)
+
+
 def other_wrappers():
     def nnx_trainer(jit):
         @jit
@@ -217,5 +229,5 @@ def whole_steps():
 
 
 def run():
-    for group in (functions, state, branches, host_steps, linen, other_wrappers, whole_steps):
+    for group in (functions, state, branches, host_steps, linen, tables, other_wrappers, whole_steps):
         yield from group()

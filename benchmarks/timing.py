@@ -25,6 +25,8 @@ HEADING = f"{'':34}{'ratio':>9}{'jaxstable':>11}{'other':>11}  against"
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import pytest
 from checks import assert_close, xla_compiles
 
+import jaxstable
+
 
 @pytest.fixture
 def example(monkeypatch):
@@ -83,3 +85,27 @@ def test_generation_gives_and_prints_the_tokens_of_eager_python(example, capsys)
         assert printed == capsys.readouterr().out
         assert {type(token) for token in tokens} == {int}
         assert bool(compiled) == (seed == 0)
+
+
+def test_sweep_gives_jaxs_losses_under_the_switch_and_stops_compiling(example, monkeypatch):
+    script = example("sweep")
+    monkeypatch.setattr(script, "STEPS", 3)
+    expected = script.sweep([0.03], folds=2)
+    with jaxstable.install():
+        monkeypatch.setattr(script, "train_step", jax.jit(script.train_step.__wrapped__))
+        script.sweep([0.001, 0.01], folds=2)
+        with xla_compiles() as compiled:
+            losses = script.sweep([0.03], folds=2)
+    assert compiled == []
+    assert_close(losses, expected, 1e-4)
+
+
+@pytest.mark.parametrize("library", ["blackjax", "numpyro"])
+def test_a_nuts_refit_is_a_hit_and_finds_the_posterior(example, library):
+    refit = example("bayesian_refit")
+    fit, first, (key, x, y) = jaxstable.stable_jit(getattr(refit, f"with_{library}")), *map(refit.dataset, (0, 1))
+    fit(*first), fit(*first)  # NumPyro makes a memo at its first fit
+    with xla_compiles() as compiled:
+        mean = fit(key, x, y)
+    assert compiled == [] and fit.cache_info().hits >= 1
+    assert_close(mean, jnp.linalg.solve(x.T @ x + jnp.eye(3), x.T @ y), 0.03)

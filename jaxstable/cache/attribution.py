@@ -93,6 +93,11 @@ def after_trace(program: Program | None) -> Iterator[None]:
         _marks.just_traced = outer
 
 
+def is_running_program() -> bool:
+    """On JAX's slow path."""
+    return _marks.run is not None
+
+
 def cause_of_compile() -> Cause | None:
     """To be called on a compile event. It brings `explain()` up to date, and may be called more than once."""
     run = _marks.run

@@ -84,7 +84,9 @@ class _Recorder:
     def _around_dispatch(self, function: Callable, jaxpr: ClosedJaxpr) -> Iterator[None]:
         compiles, start = self._thread.compiles, time.perf_counter()
         yield
-        if compiles == self._thread.compiles and traces.is_top_level() and not frames.is_eager_operation(function):
+        # A program of ours is never made again, so it is slow only once for each kind of argument.
+        is_expected = frames.is_eager_operation(function) or (attribution.is_running_program() and not jaxpr.effects)
+        if compiles == self._thread.compiles and traces.is_top_level() and not is_expected:
             self._thread.preparation, seconds = 0.0, time.perf_counter() - start
             site, name = origins.user_site(), getattr(function, "__name__", "function")
             for report in self._watches:
