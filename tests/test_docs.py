@@ -32,7 +32,8 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("name", ["stable_jit", "stable_scan", "cond_dispatch", "key_by", "watch", "install"])
 def test_docstring_example(name):
-    (test,) = doctest.DocTestFinder(recurse=False).find(getattr(jaxstable, name), name, globs=dict(vars(jaxstable)))
+    public = {each: getattr(jaxstable, each) for each in jaxstable.__all__}
+    (test,) = doctest.DocTestFinder(recurse=False).find(getattr(jaxstable, name), name, globs=public)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted and not failed
 
