@@ -39,7 +39,7 @@ def small_contents(array: object) -> SmallArray | None:
         return None
     if array.nbytes > _SMALL_ARRAY_BYTES:
         return None
-    return SmallArray(np.asarray(array).tobytes(), array.sharding, array.committed)
+    return SmallArray(jax.device_get(array).tobytes(), array.sharding, array.committed)
 
 
 def contents_differ(array: object, aval: Aval, contents: SmallArray | None) -> bool:

@@ -86,7 +86,7 @@ def digest(array: jax.Array | np.ndarray) -> Hashable:
     if type(array) is KeyArray:
         with jax.core.eval_context():
             array = jax.random.key_data(array)
-    return hashlib.blake2b(np.asarray(array).tobytes()).digest()
+    return hashlib.blake2b(np.asarray(jax.device_get(array)).tobytes()).digest()
 
 
 def of(closed: AnyJaxpr, argument_count: int | None, ignore_rules: bool) -> Fingerprint:
