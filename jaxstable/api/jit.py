@@ -1,11 +1,9 @@
 """`stable_jit`."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
-from jaxstable import origins
 from jaxstable.api.options import Jit, require_callable
 from jaxstable.api.wrapper import P, R, Shortcut, Wrapped, wrap, wrap_with
 
@@ -14,13 +12,6 @@ class StableJit(Jit):
     """`stable_jit` with some options."""
 
     embeds_constants = True
-
-    def require_suitable(self, fun: Callable) -> None:
-        if inspect.isgeneratorfunction(fun):
-            raise TypeError(
-                f"{origins.user_site()}: stable_jit expected a function, but got a generator function, whose body "
-                "would run only after the trace. Return a list or an array instead."
-            )
 
     def decorator(self) -> Callable[[Callable], Callable]:
         return functools.partial(stable_jit, **self.options)
@@ -57,6 +48,4 @@ def stable_jit(fun: Callable | None = None, /, **options: object) -> Any:
         if fun is None:
             return functools.partial(stable_jit, **options)
         require_callable(fun, "stable_jit")
-    if type(fun) is staticmethod:
-        return staticmethod(stable_jit(fun.__func__, **options))
     return wrap_with(fun, StableJit(fun, options)) if options else wrap(fun, _without_options.runner(fun))

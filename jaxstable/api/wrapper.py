@@ -158,6 +158,15 @@ class Wrapper(_Methods, wrapt.BaseObjectProxy):
         return bound
 
 
+class StaticWrapper(Wrapper):
+    """A wrapper of a `staticmethod`, which does not bind either."""
+
+    __slots__ = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self
+
+
 class TreeWrapper(Wrapper):
     """A pytree that holds the module which it wraps, so that the module can be trained as part of another."""
 
@@ -201,11 +210,16 @@ _get_wrapped = vars(wrapt.BaseObjectProxy)["__wrapped__"].__get__
 
 
 def wrap(fun: Callable, runner: Runner) -> Any:
-    is_tree = type(fun) is not FunctionType and rules.for_value(fun).stays_a_tree_when_wrapped
-    wrapper = TreeWrapper(fun) if is_tree else Wrapper(fun)
+    wrapper = Wrapper(fun) if type(fun) is FunctionType else _class_for(fun)(fun)
     _set_runner(wrapper, runner)
     _set_call(wrapper, MethodType(runner.call, fun))
     return wrapper
+
+
+def _class_for(fun: Callable) -> type[Wrapper]:
+    if type(fun) is staticmethod:
+        return StaticWrapper
+    return TreeWrapper if rules.for_value(fun).stays_a_tree_when_wrapped else Wrapper
 
 
 def _wrap_like(original: _Methods, fun: Any) -> Any:
@@ -218,6 +232,7 @@ def _wrap_like(original: _Methods, fun: Any) -> Any:
 
 
 def wrap_with(fun: Callable, transform: Transform) -> Any:
+    transform.require_suitable(fun)
     return wrap(fun, runner_of(fun, transform))
 
 
@@ -278,5 +293,5 @@ _numbers: dict[Hashable, int] = {}
 jax.tree_util.register_pytree_with_keys(TreeWrapper, _flatten, _unflatten)
 
 # A wrapper that another function captures is walked and copied like a jitted function.
-for _cls in (Wrapper, TreeWrapper, BoundWrapper):
+for _cls in (Wrapper, StaticWrapper, TreeWrapper, BoundWrapper):
     layouts.COMPOSITES[_cls] = layouts.Composite((sources.WRAPPED,), _wrap_like, _options_of, passes_objects_on=True)

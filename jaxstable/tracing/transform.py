@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import jax
 
+from jaxstable import origins
 from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.usage import CALLED, Usage
 from jaxstable.compat import pytrees
@@ -142,7 +143,12 @@ class Transform:
         raise NotImplementedError
 
     def require_suitable(self, fun: Callable) -> None:
-        """Raise at once for a function that no call could use. Options that JAX checks are checked apart from this."""
+        """Raise at once for a function that no call could use."""
+        if inspect.isgeneratorfunction(fun) and (self.is_mapped or not self.follows_python):
+            raise TypeError(
+                f"{origins.user_site()}: {self.name} expected a function, but got a generator function, whose body "
+                "would run only after the trace. Return a list or an array instead."
+            )
 
     def is_about_self(self, method: Callable) -> bool:
         """Whether the options ask for something to be done with the arrays in the instance of this bound method."""

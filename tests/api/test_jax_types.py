@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_close, xla_compiles
+from checks import assert_close, assert_settles, xla_compiles
 from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
@@ -36,6 +36,21 @@ def test_a_hijax_variable_is_read_as_it_is_now(is_captured):
         assert_close(fast(None if is_captured else variable), (X + step) * 2)
 
 
+def test_a_module_of_hijax_variables_is_a_hit():
+    with nnx.var_defaults(hijax=True):
+        layer = nnx.Linear(4, 1, rngs=nnx.Rngs(0))
+
+    def apply(layer):
+        return layer(X)
+
+    def shifted(fast, bias):
+        layer.bias[...] = bias
+        return fast(layer)
+
+    fast, plain = js.stable_jit(apply), jax.jit(apply)
+    assert_settles(lambda b: shifted(fast, b), lambda b: shifted(plain, b), [X[:1], X[1:2], X[2:3]], untraced="apply")
+
+
 @pytest.mark.parametrize(
     "described", [jax.typeof(X), jax.typeof(1.0), types.SimpleNamespace(shape=(2, 3), dtype=np.dtype("int32"))]
 )
@@ -54,12 +69,21 @@ def test_an_object_with_a_shape_is_still_static_where_that_works():
     assert compiled(space).tolist() == [3, 3]
 
 
-def test_a_generator_function_is_refused():
+@pytest.mark.parametrize(
+    "use",
+    [
+        js.stable_jit,
+        js.cond_dispatch(mode="device"),
+        js.stable_shard_map(out_specs=P()),
+        lambda function: js.stable_map(function, X),
+    ],
+)
+def test_a_generator_function_is_refused(use):
     def halves(x):
         yield x / 2
 
     with pytest.raises(TypeError, match=f"{__file__}.*generator function"):
-        js.stable_jit(halves)
+        use(halves)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +150,10 @@ def test_inferred_specs_leave_out_the_axes_that_are_not_manual(body):
     assert result.sharding == expected.sharding
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX cannot differentiate such a `lax.cond`")
 def test_a_reduced_input_in_a_per_device_branch_has_jaxs_gradient():
     def by_hand(x, w):
-        return lax.cond(x[0] > 1, lambda: x * w.sum(), lambda: x)
+        return jnp.where(x[0] > 1, x * w.sum(), x)
 
     def in_python(x, w):
         return x * w.sum() if x[0] > 1 else x

@@ -155,9 +155,9 @@ def test_the_stages_of_a_method_may_be_given_self_as_in_jax(options):
     assert tally.plus.eval_shape(tally, X).counts.shape == tally.plus.eval_shape(X).counts.shape == (4,)
 
 
-def test_a_staticmethod_stays_one():
+def test_a_staticmethod_stays_one(wrap):
     class Holder:
-        triple = js.stable_jit(staticmethod(lambda x: 3 * x))
+        triple = wrap(staticmethod(lambda x: 3 * x))
 
     assert_close([Holder().triple(X), Holder.triple(X)], [3 * X] * 2)
 

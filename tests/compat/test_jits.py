@@ -169,3 +169,45 @@ def test_observing_slow_paths_sees_only_slow_calls_inside_the_block():
     jitted(1.0)
     assert seen == [(wave, ["sin"])]
     assert_close(results, [np.sin(ON_HOST), np.sin(ON_HOST)])
+
+
+def test_a_detour_with_a_function_takes_every_call_and_one_without_only_the_first():
+    asked, jitted = [], jax.jit(lambda x: x * 5)
+
+    def detour(args):
+        asked.append(args[0].shape)
+        return jits.Detour(args, jnp.negative) if args[0].shape == (2,) else jits.Detour([X + 1])
+
+    hooked = jits.with_slow_path_hook(jitted, lambda _: contextlib.nullcontext(), detour)
+    assert_close([hooked(x) for x in (X[:2], X[:2], X, X)], [-X[:2], -X[:2], (X + 1) * 5, X * 5])
+    assert asked == [(2,), (2,), (3,)]
+
+
+def test_the_key_of_a_call_changes_just_where_jit_traces_again():
+    traces, keys = [], set()
+    jitted = jax.jit(lambda x, mode, **more: traces.append(1), static_argnames="mode")
+    calls = [(X, "a"), (X + 1, "a"), (ON_HOST.astype("float32"), "a"), (X, "b"), ([X], "a"), (1.0, "a"), (2.0, "a")]
+    for x, mode in [*calls, (jax.random.key(0), "a"), (jax.random.key(1), "a"), (X, 1), (X, True)]:
+        jitted(x, mode, extra=X)
+        keys.add(jits.key_of_call(*jits.flatten_call((x, mode), {"extra": X}, *jits.statics_of(jitted))))
+        assert len(keys) == len(traces)
+
+
+def test_a_trace_as_jax_is_shared_with_the_jitted_function():
+    traces = []
+
+    def shift(x, by):
+        traces.append(1)
+        return {"y": x + by}
+
+    jitted = jax.jit(shift, donate_argnums=1)
+    found = jits.trace_as_jax(jitted, (X, X), {})
+    jitted(X, X + 0)
+    assert (found.name, found.argument_names, found.donated, traces) == ("shift", ("x", "by"), (1,), [1])
+    assert found.in_shardings is found.out_shardings is None and found.out_tree == jax.tree.structure({"y": 0})
+    assert jits.trace_as_jax(jax.jit(jax.lax.after_all), (jax.lax.create_token(),), {}) is None
+
+
+def test_a_jit_that_is_inlined_when_traced_leaves_no_call():
+    inlined = jax.jit(lambda x: jax.lax.sin(x), inline=jits.INLINE_WHEN_TRACED)
+    assert [eqn.primitive.name for eqn in jax.make_jaxpr(inlined)(X).eqns] == ["sin"]

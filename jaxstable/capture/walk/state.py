@@ -15,7 +15,7 @@ from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ITEM, MEMBER, Source, Step
 from jaxstable.capture.usage import WHOLE, Usage, Use
 from jaxstable.capture.values import MISSING
-from jaxstable.compat.classes import TraceState
+from jaxstable.compat.classes import TraceState, is_other_jax_type
 
 MAX_DEPTH = 200
 # Arrays are cheap to guard and dear to retrace, so they take less of the budget.
@@ -180,6 +180,8 @@ class Walk:
         node.kind = kind = kinds.kind_of(value)
         if kind is Kind.KEYED and self.enters_keyed and objects.can_take_apart(value):
             node.kind = kind = Kind.OBJECT
+        elif kind is Kind.OPAQUE and node.stateful and not self.is_for_branch and _is_passed_hijax_value(node):
+            node.kind = kind = Kind.INPUT
         elif kind is Kind.IDENTITY and values.is_host_number(value) and not self.is_for_branch:
             value.need()  # a wrapper inside a trace keys on the number, so it must be a real one
         if node.is_counted:
@@ -233,6 +235,11 @@ class Walk:
         target = self.child(namespace, Step(ITEM, name), namespace.value.get(name, MISSING), label)
         owner.globals.append(namespace.children[Step(ITEM, name)])
         return target
+
+
+def _is_passed_hijax_value(node: Node) -> bool:
+    """Inside a stateful argument, JAX would trace it like the array of a Variable."""
+    return is_other_jax_type(type(node.value)) and Source(node.source[:1]) in (sources.ARGS, sources.KWARGS)
 
 
 def _is_installed(known: object) -> bool:
