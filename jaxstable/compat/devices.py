@@ -1,6 +1,6 @@
 """Where JAX runs a call, and copying an array there without changing its type."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +35,11 @@ def of_first(shardings: Iterable[object]) -> Devices | None:
 def named_in(jaxpr: AnyJaxpr) -> Devices | None:
     """Those of a `shard_map` or a sharding constraint inside it."""
     return of_first(sharding for sharding, _ in dispatch.get_intermediate_shardings(equations.open_jaxpr(jaxpr)))
+
+
+def used_inputs(jaxpr: AnyJaxpr) -> Collection[int]:
+    """The positions of those that JAX passes on to the executable. The others have no say in where it runs."""
+    return pxla.prune_unused_inputs(equations.open_jaxpr(jaxpr))[2]
 
 
 def of_context() -> Devices | None:

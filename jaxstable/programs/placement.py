@@ -3,6 +3,7 @@
 JAX would copy such an operand on every call, or refuse it, or run the whole call where it happens to lie.
 """
 
+import functools
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxstable.compat import devices, traces
-from jaxstable.compat.classes import ArrayImpl, KeyArray
+from jaxstable.compat.classes import ArrayImpl, ClosedJaxpr, KeyArray
 from jaxstable.compat.devices import Devices
 
 _SPARE_COPIES = 16  # beyond those that one call needs
@@ -37,7 +38,11 @@ class Placement:
     Those at the positions `embedded` are constants to `jax.jit`, and so have no say in where the call runs.
     """
 
-    def __init__(self, argument_count: int, embedded: Collection[int], fixed: Devices | None) -> None:
+    def __init__(
+        self, argument_count: int, embedded: Collection[int], fixed: Devices | None, pruned: ClosedJaxpr | None
+    ) -> None:
+        """`pruned` is the program's jaxpr, unless JAX keeps its unused arguments."""
+        self._pruned = pruned
         self._argument_count = argument_count
         self._embedded = embedded
         self._fixed = fixed  # by the options, or by a mesh in the program
@@ -47,7 +52,7 @@ class Placement:
         count = self._argument_count
         if len(operands) == count or not traces.executes():
             return Placed(operands, False)
-        chosen = self._fixed or _first_committed(operands[:count]) or self._chosen_by_captured(operands)
+        chosen = self._fixed or self._chosen_by_arguments(operands) or self._chosen_by_captured(operands)
         target, is_committed = chosen or (devices.default_device(),), chosen is not None
         placed, has_moved = None, False
         for position in range(count, len(operands)):
@@ -59,6 +64,17 @@ class Placement:
                 placed = placed or list(operands)
                 placed[position], has_moved = copy.array, has_moved or copy.has_moved
         return Placed(placed or operands, has_moved)
+
+    def _chosen_by_arguments(self, operands: Sequence[object]) -> Devices | None:
+        for position in range(self._argument_count):
+            if (found := devices.committed_to(operands[position])) is not None and position in self._used:
+                return found
+        return None
+
+    @functools.cached_property
+    def _used(self) -> Collection[int]:
+        """Finding them takes a pass over the jaxpr, which most programs never need."""
+        return range(self._argument_count) if self._pruned is None else devices.used_inputs(self._pruned)
 
     def _chosen_by_captured(self, operands: Sequence[object]) -> Devices | None:
         if (found := devices.of_context()) is not None:
@@ -79,13 +95,6 @@ class Placement:
         moved = devices.replicate(array, jax.typeof(array), target, is_committed)
         copy = copies[key] = _Copy(original, moved, devices.of_sharding(array.sharding) != target)
         return copy
-
-
-def _first_committed(operands: Sequence[object]) -> Devices | None:
-    for operand in operands:
-        if (found := devices.committed_to(operand)) is not None:
-            return found
-    return None
 
 
 def _can_move(value: Any) -> bool:

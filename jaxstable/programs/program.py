@@ -102,7 +102,10 @@ class Program:
             self.jaxpr: ClosedJaxpr = self.jitted.trace(*operands).jaxpr
         body.finish(self.jaxpr)
         self.accepts = body.accepts
-        self.placement = Placement(self.signature.argument_count, self.signature.embedded, self._fixed_devices())
+        pruned = None if dict(self.signature.options).get("keep_unused") else self.jaxpr
+        self.placement = Placement(
+            self.signature.argument_count, self.signature.embedded, self._fixed_devices(), pruned
+        )
         self._body = body
         self._inlining_threads: set[int] = set()
 

@@ -99,6 +99,19 @@ def test_a_captured_array_commits_the_result_only_where_it_does_in_jax(outer, pl
     assert_close(fast(x), expected)
 
 
+@pytest.mark.parametrize("keep_unused", [False, True])
+@pytest.mark.parametrize("place", [lambda x: x, lambda x: on_device(x, 1)])
+def test_an_unused_argument_places_a_call_only_where_it_does_in_jax(place, keep_unused):
+    table, unused, x = X + 1, on_device(X, 1), place(X)
+
+    def weigh(unused, x):
+        return x * table * len(unused)
+
+    expected, fast = (jit(weigh, keep_unused=keep_unused) for jit in (jax.jit, js.stable_jit))
+    for _ in range(3):
+        assert where(fast(unused, x)) == where(expected(unused, x))
+
+
 def test_a_captured_array_places_eager_code_as_it_does_without_us():
     table = on_device(X, 1)
 
