@@ -187,6 +187,7 @@ class Snapshot:
         self.scratch: set[Node] = set()  # cells whose changes mean nothing, and so are made on copies and dropped
         self.library_modules: set[str] = set()  # the names of those whose code can be reached
         self.unimported: set[str] = set()  # modules that the code may import, and whose data is not there yet
+        self.trusted_names: dict[Source, object] = {}  # such as `jnp.sin`, which have no node and so no check
         # Places that the code writes, in objects that cannot be copied. A trace puts its stand-ins right there.
         self.lent: list[Node] = []
         # The places that the code assigns to, and those that it counts up. One place may be in both.

@@ -90,7 +90,9 @@ def _run(transform: PlainLax, functions: tuple, *args: object) -> Any:
     plain = functools.partial(transform.run, functions)
     if not functions or not all(map(callable, functions)):
         return plain(*args)  # for JAX's error
-    return Calls.of(functions, transform).run(functions, plain, args, {})
+    # JAX wraps the function of `map` anew on each call, and so never reuses a trace of it.
+    calls = Calls(functions, transform) if transform is _MAP else Calls.of(functions, transform)
+    return calls.run(functions, plain, args, {})
 
 
 def _has_numbers(xs: object) -> bool:

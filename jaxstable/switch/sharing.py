@@ -81,7 +81,7 @@ class SharingRunner(Runner):
             recipe = prepared.recipe._replace(watch=watch, is_pure=is_pure)
             prepared = Prepared(recipe, prepared.captured, [node.value for node in swappable])
             if may_share:
-                self._share(prepared, trace, watch)
+                self._share(prepared, trace, watch, snapshot)
             return prepared
         # The trace has changed something that it reads, such as a table that it fills once. That stays frozen.
         after = self.read(call)
@@ -90,12 +90,14 @@ class SharingRunner(Runner):
         watch = Watch.of(read.state, ignored=[*held, *after.state.changes_since(read.state)])
         return prepared._replace(recipe=prepared.recipe._replace(watch=watch)) if watch.passes(call) else prepared
 
-    def _share(self, prepared: Prepared, trace: Trace, watch: Watch) -> None:
+    def _share(self, prepared: Prepared, trace: Trace, watch: Watch, snapshot: Snapshot) -> None:
         """Let any call with the same state do without a trace."""
         checks = list(watch.state.plan.checks)
         checks += [
             plan.SameObject(node.source, plan.Identity.weak(node.value)) for node in trace.must_be_the_same or ()
         ]
+        # JAX's trace of a new function would see a patch such as `nn.relu = jnp.tanh`.
+        checks += [plan.SameObject(source, plan.Identity.of(value)) for source, value in snapshot.trusted_names.items()]
         if prepared.recipe.program.has_dropped_rules:
             checks.append(plan.AtTopLevel())
         passed: list[plan.Operand] = [*watch.arrays, *map(plan.Stored, prepared.captured)]

@@ -441,3 +441,31 @@ def test_a_file_is_read_again_for_a_new_closure(tmp_path):
         for rate in (1, 2, 3):
             path.write_text(str(rate))
             assert_close(jax.jit(lambda x: x * float(path.read_text()))(X), X * rate)
+
+
+def test_map_draws_and_reads_again_on_every_call():
+    def make():
+        generator, settings = np.random.default_rng(0), {}
+
+        def noisy(x):
+            return x + generator.normal()
+
+        def scaled(x):
+            return x * settings["scale"]
+
+        def program(n):
+            settings["scale"] = X[n]
+            return lax.map(noisy, X), lax.map(scaled, X)
+
+        return program
+
+    switched, plain = compare_with_jax(make)
+    assert sum(switched.compiles) < sum(plain.compiles)
+
+
+def test_a_new_function_sees_a_patched_name_of_a_library(monkeypatch):
+    def program(n):
+        monkeypatch.setattr(nn, "relu", [jnp.sin, jnp.cos, jnp.tanh, jnp.sin][n])
+        return jax.jit(lambda x: nn.relu(x))(X)
+
+    compare_with_jax(lambda: program)

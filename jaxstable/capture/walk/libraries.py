@@ -194,5 +194,7 @@ def attribute(walk: Walk, holder: Node, name: str) -> Node:
     is_code = issubclass(type(value), types.ModuleType) or callable(value)
     is_librarys = kinds.kind_of(value) is Kind.IDENTITY or kinds.is_library_method(value)
     if is_code and is_librarys and origins.is_stateless_package(origins.module_name_of(holder.value)):
+        if isinstance(holder.value, types.ModuleType) and name in vars(holder.value):
+            walk.snapshot.trusted_names[holder.source.then(step)] = value
         return walk.known(value)
     return walk.child(holder, step, value, fixed=True)
