@@ -1,7 +1,6 @@
 """Replacements for the control flow of `jax.lax`, with the same signatures."""
 
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from jaxstable.api.wrapper import Shortcut
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call, Selection
 from jaxstable.capture.usage import each_called
-from jaxstable.compat import jits, originals, traces
+from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import Aval
 from jaxstable.tracing.transform import Transform
 
@@ -33,7 +32,7 @@ class _Lax(Transform):
 
     carries_scalars = True
     # The trace around it must see which operands come back unchanged, as it does with `lax`.
-    jit_options = types.MappingProxyType({"inline": jits.INLINE_WHEN_TRACED})
+    inlines_when_staged = True
 
     def __init__(
         self,

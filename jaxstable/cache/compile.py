@@ -205,6 +205,7 @@ def _signature(traced: TracedCall, suppliers: Sequence[Supplier]) -> Signature:
         context=config.trace_context(),
         embedded=operands.embedded(traced, suppliers),
         hides_unused_donations=transform.hides_unused_donations,
+        inlines_when_staged=transform.inlines_when_staged,
     )
 
 

@@ -36,6 +36,7 @@ class Signature(NamedTuple):
     context: tuple
     embedded: frozenset[int] = frozenset()  # see `Placement`
     hides_unused_donations: bool = False
+    inlines_when_staged: bool = False
 
     @property
     def checked_argument_count(self) -> int:
@@ -107,6 +108,7 @@ class Program:
             self.signature.argument_count, self.signature.embedded, self._fixed_devices(), pruned
         )
         self._body = body
+        self._function = function
         self._inlining_threads: set[int] = set()
 
     def _fixed_devices(self) -> devices.Devices | None:
@@ -128,8 +130,15 @@ class Program:
     def _detour(self, operands: tuple) -> jits.Detour | None:
         if self._inlining_threads and threading.get_ident() in self._inlining_threads:
             return jits.Detour(operands, self._body.evaluate)
+        if self.signature.inlines_when_staged and not traces.executes():
+            return jits.Detour(operands, self._inline_jitted)
         placed, has_moved = self.placement.place(operands)
         return None if placed is operands else jits.Detour(placed, self.jitted if has_moved else None)
+
+    @functools.cached_property
+    def _inline_jitted(self) -> JitFunction:
+        """Not for eager `grad`: its backward pass would run step by step, and on JAX 0.10 compile on every call."""
+        return originals.jit(self._function, inline=jits.INLINE_WHEN_TRACED)
 
     @contextlib.contextmanager
     def _running(self, operands: tuple) -> Iterator[None]:

@@ -131,6 +131,7 @@ class Transform:
     # Whether captured arrays are constants, as under `jax.jit`. To eager code they are operands, which place the call.
     embeds_constants = False
     hides_unused_donations = False  # no warning where XLA cannot reuse a donated buffer
+    inlines_when_staged = False  # an outer `jit` or loop gets its equations, and no call
     repeats_structure = True  # whether new attributes of stateful objects reach the caller, as new values do
     takes_self = False  # whether `in_shardings` may start with an entry for the instance of a bound method
 
