@@ -10,7 +10,7 @@ from jax._src.interpreters import ad, batching, pxla
 from jax._src.random import prng
 from jax.sharding import AbstractMesh, Sharding
 
-from jaxstable.compat import equations
+from jaxstable.compat import equations, version
 from jaxstable.compat.classes import AnyJaxpr, ArrayImpl, Aval, KeyArray
 
 # In order: JAX refuses operands that have the same devices in another.
@@ -51,7 +51,7 @@ def of_context() -> Devices | None:
 def committed_to(value: Any) -> Devices | None:
     """The devices to which this operand ties a call, if any. It may be a tracer of an eager `grad` or `vmap`."""
     if type(value) is ArrayImpl:
-        return value.sharding._device_assignment if value._committed else None  # type: ignore[attr-defined]
+        return tuple(value.sharding._device_assignment) if value._committed else None  # type: ignore[attr-defined]
     while isinstance(value, jax.core.Tracer):
         if isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
             value = value.primal
@@ -61,13 +61,15 @@ def committed_to(value: Any) -> Devices | None:
         value = value._refs._buf
     if type(value) is jax.ShapeDtypeStruct:
         return of_sharding(value.sharding)
-    return value.sharding._device_assignment if getattr(value, "_committed", False) else None
+    return tuple(value.sharding._device_assignment) if getattr(value, "_committed", False) else None
 
 
 def is_embedded(array: jax.Array) -> bool:
     """Whether `jax.jit` would put this captured array into its program. Newer versions pass large ones in."""
-    is_passed = config.use_simplified_jaxpr_constants.value and array.nbytes > config.embedded_constants_max_bytes.value
-    return not is_passed
+    if version.INSTALLED < (0, 12, 2) and not config.use_simplified_jaxpr_constants.value:
+        return True
+    limit = config.embedded_constants_max_bytes.value
+    return limit < 0 or array.nbytes <= limit
 
 
 def replicate(array: Any, aval: Aval, devices: Devices, is_committed: bool) -> jax.Array:
@@ -85,7 +87,7 @@ def replicate(array: Any, aval: Aval, devices: Devices, is_committed: bool) -> j
     sharding: Sharding = sharding_on(devices[0])
     if len(devices) > 1:
         sharding = sharding_impls.GSPMDSharding.get_replicated(devices)
-    local = sharding._addressable_device_assignment
+    local = list(sharding._addressable_device_assignment)
     with config.explicit_device_put_scope():
         return pxla.batched_device_put(aval, sharding, [whole] * len(local), local, is_committed, enable_x64=True)
 
