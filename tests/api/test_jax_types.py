@@ -150,7 +150,7 @@ def test_inferred_specs_leave_out_the_axes_that_are_not_manual(body):
     assert result.sharding == expected.sharding
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX cannot differentiate such a `lax.cond`")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX cannot differentiate such a `lax.cond`")
 def test_a_reduced_input_in_a_per_device_branch_has_jaxs_gradient():
     def by_hand(x, w):
         return jnp.where(x[0] > 1, x * w.sum(), x)
