@@ -13,8 +13,9 @@ from jaxstable.tracing.transform import Transform
 _OF_LIBRARIES = ("donate", "graph", "graph_updates")
 _DONATE_CHOICES = ("none", "all", "all-except-first", "warn", "warn-except-first")
 _OPTION_NAMES = (*tuple(inspect.signature(originals.jit).parameters)[1:], *_OF_LIBRARIES)
+SHARDING_OPTIONS = ("in_shardings", "out_shardings")
 # The program takes other arguments than the user's function, so these cannot be passed on as they are.
-_ABOUT_ARGUMENTS = ("in_shardings", "out_shardings", *jits.ResolvedArgnums._fields)
+_ABOUT_ARGUMENTS = (*SHARDING_OPTIONS, *jits.ResolvedArgnums._fields)
 
 
 def require_callable(fun: object, wrapper: str) -> None:
@@ -37,7 +38,7 @@ class Jit(Transform):
         if not options:
             return
         of_jax = {name: value for name, value in options.items() if name not in _OF_LIBRARIES}
-        for name in {"in_shardings", "out_shardings"}.intersection(of_jax):
+        for name in of_jax.keys() & SHARDING_OPTIONS:
             of_jax[name] = shardings.without_library_prefixes(of_jax[name])
         originals.jit(fun, **of_jax)  # for JAX's own checks and messages
         argnums = jits.resolve_argnums(fun, options)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import wrapt
 
-from jaxstable.api.options import Jit
+from jaxstable.api.options import SHARDING_OPTIONS, Jit
 from jaxstable.cache.entry import Invocation
 from jaxstable.cache.runner import Runner
 from jaxstable.capture import kinds, values
@@ -24,7 +24,6 @@ from jaxstable.tracing.transform import Transform
 
 # Calls a compiled stage with the arguments that the user gave it.
 _RunCompiled: TypeAlias = Callable[[Callable, tuple, Keywords], object]
-_SHARDINGS = ("in_shardings", "out_shardings")
 
 
 def precompile(runner: Runner, call: Call) -> None:
@@ -203,7 +202,7 @@ class _StaticLeaves:
 def _outer_options(call: Call, transform: Transform, declared: _DeclaredStatics) -> Keywords:
     """The user's options, for a function that takes only the arguments that are not declared static."""
     given = transform.options if isinstance(transform, Jit) else {}
-    options = {name: value for name, value in given.items() if name in (*transform.jit_options, *_SHARDINGS)}
+    options = {name: value for name, value in given.items() if name in (*transform.jit_options, *SHARDING_OPTIONS)}
     donated = transform.donated.keys_in(call)
     options["donate_argnums"] = tuple(new for new, old in enumerate(declared.other_positions) if old in donated)
     options["donate_argnames"] = tuple(key for key in donated if isinstance(key, str))

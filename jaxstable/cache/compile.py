@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
@@ -77,7 +76,7 @@ class Compiler:
         if snapshot.must_inline:
             return None
         self._backoff.note(snapshot)
-        global_states = _states_of_global_generators(snapshot)
+        global_states = generators.global_states(snapshot.library_modules)
         traced = self._trace(call, trial, snapshot, traces.is_top_level())
         self._backoff.note_writes(bool(traced.recording.results.updated))
         if traced.overwrote_a_const():
@@ -95,9 +94,8 @@ class Compiler:
         inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
         if not entry.is_plain:
             inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
-        drawn_from = (
-            name for name, state in _states_of_global_generators(snapshot).items() if state != global_states.get(name)
-        )
+        states_after = generators.global_states(snapshot.library_modules)
+        drawn_from = (name for name, state in states_after.items() if state != global_states.get(name))
         frozen = None if entry.guard is None else next(drawn_from, None)
         # The variables of a piece are its caller's locals, which are seldom tables.
         is_compared = entry.guard is not None and not self._transform.is_piece
@@ -179,11 +177,6 @@ def find_or_make_program(function: FunctionCache, name: str, draft: Draft) -> tu
             function.programs.add(draft, program, settings.max_per_function())
             store.note_programs(function)
     return program, True
-
-
-def _states_of_global_generators(snapshot: Snapshot) -> dict[str, bytes]:
-    reached = snapshot.library_modules & {"random", "numpy.random"}
-    return {name: generators.state_of(sys.modules[name]) for name in sorted(reached) if name in sys.modules}
 
 
 def _signature(traced: TracedCall, suppliers: Sequence[Supplier]) -> Signature:

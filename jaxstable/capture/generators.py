@@ -2,11 +2,14 @@
 
 import pickle
 import random
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 CLASSES = (random.Random, np.random.Generator, np.random.RandomState)
+_HAVE_A_GLOBAL_GENERATOR = ("numpy.random", "random")
 
 
 def state_of(generator: Any) -> bytes:
@@ -23,3 +26,9 @@ def restore(generator: Any, state: bytes) -> None:
         generator.setstate(pickle.loads(state))
     else:
         generator.set_state(pickle.loads(state))
+
+
+def global_states(modules: Collection[str] = _HAVE_A_GLOBAL_GENERATOR) -> dict[str, bytes]:
+    """The state of the global generator of each of these modules that has one, and is loaded."""
+    loaded = (name for name in _HAVE_A_GLOBAL_GENERATOR if name in modules and name in sys.modules)
+    return {name: state_of(sys.modules[name]) for name in loaded}

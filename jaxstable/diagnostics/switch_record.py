@@ -32,7 +32,7 @@ class Unwatched(NamedTuple):
 
 
 class SwitchRecord:
-    """Each variable and each function is listed once for each line."""
+    """The switch's part of a report. Each variable and each function is listed once for each line."""
 
     def __init__(self) -> None:
         self.saved_compiles = 0

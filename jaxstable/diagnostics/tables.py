@@ -9,7 +9,7 @@ _MAX_ROWS = 20
 
 
 class Table(NamedTuple):
-    """The columns of numbers come first."""
+    """One table of a report. The columns of numbers come first."""
 
     title: str
     headings: tuple[str, ...]

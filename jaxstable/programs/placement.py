@@ -33,7 +33,7 @@ class _Copy(NamedTuple):
 
 
 class Placement:
-    """Of the operands that follow a program's arguments.
+    """Chooses the devices of a call, and keeps copies there of the operands that follow the program's arguments.
 
     Those at the positions `embedded` are constants to `jax.jit`, and so have no say in where the call runs.
     """

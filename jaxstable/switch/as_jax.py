@@ -15,7 +15,7 @@ from jaxstable.cache.compile import find_or_make_program
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.operands import Supplier
 from jaxstable.cache.runner import Runner
-from jaxstable.capture import kinds, values
+from jaxstable.capture import generators, kinds, values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import config, jits, pytrees, trace_caches, traces
@@ -52,7 +52,7 @@ class Plain(Transform):
 
 
 class Trace(NamedTuple):
-    """One of JAX's, with what follows from its jaxpr."""
+    """JAX's own trace of a call, with what follows from its jaxpr."""
 
     found: jits.JaxsTrace
     fingerprint: Fingerprint
@@ -67,7 +67,8 @@ def trace_call(
 ) -> Trace | None:
     """With `is_fresh`, JAX reuses no trace of the user's functions. None if only JAX can run the call."""
     perhaps_stale = reading.perhaps_traced_before(read.snapshot) if read and not is_fresh else []
-    traces_before, generators_before = trace_caches.listed_traces(), reading.global_generators()
+    # Library code may draw from a global generator without naming it.
+    traces_before, generators_before = trace_caches.listed_traces(), generators.global_states()
     with fresh.traces() if is_fresh else contextlib.nullcontext():
         found = jits.trace_as_jax(transform.jitted(plain), call.args, call.kwargs)
     has_run = trace_caches.listed_traces() != traces_before
@@ -77,7 +78,7 @@ def trace_call(
     arrays = read.snapshot.of_kind(Kind.ARRAY, Kind.INPUT) if read else []
     untraced = [node for node in arrays if read and node.source not in read.state.keyed]
     suppliers = operands.suppliers_of_extras(prints, (), untraced)
-    has_drawn = reading.global_generators() != generators_before
+    has_drawn = generators.global_states() != generators_before
     return Trace(found, prints, suppliers, untraced, perhaps_stale if has_run else None, has_drawn)
 
 

@@ -18,7 +18,7 @@ _copies: dict[int, tuple[weakref.ref, jax.Array]] = {}  # by the id of the origi
 
 
 class Known:
-    """By itself, it leaves the call to JAX."""
+    """A call that has been traced, with the watch over its state. This base class leaves running it to JAX."""
 
     harmless: frozenset[Source] = frozenset()  # the variables that have changed once, to no effect
 
@@ -35,7 +35,7 @@ class Known:
 
 
 class OwnProgram(Known):
-    """It runs a program that other functions may share."""
+    """A known call that runs a program of ours, which other functions may share."""
 
     prepared: Prepared
 

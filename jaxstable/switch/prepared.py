@@ -12,7 +12,7 @@ from jaxstable.switch.state import Watch
 
 
 class Recipe(NamedTuple):
-    """All about it that holds none of the caller's arrays."""
+    """The part of a prepared call that other functions can share. It holds none of the caller's arrays."""
 
     program: Program
     out_tree: PyTreeDef | None  # if the program returns only the leaves

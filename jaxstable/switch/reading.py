@@ -2,7 +2,6 @@
 
 import itertools
 import pathlib
-import sys
 import weakref
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import jax
 
 from jaxstable import origins, settings
 from jaxstable.cache.compile import parameter_names_of
-from jaxstable.capture import generators, kinds, objects, rules, walk
+from jaxstable.capture import kinds, objects, rules, walk
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.flow import world
@@ -71,11 +70,6 @@ def _may_reach_outside(snapshot: Snapshot) -> bool:
     tables = (node.value for node in snapshot.of_kind(Kind.FLAT))
     items = itertools.chain.from_iterable(objects.contents(table).values() for table in tables)
     return any(issubclass(type(each), pathlib.PurePath) for each in itertools.chain(constants, items))
-
-
-def global_generators() -> list[bytes]:
-    """Their states. Library code may draw from one without naming it."""
-    return [generators.state_of(sys.modules[name]) for name in ("random", "numpy.random") if name in sys.modules]
 
 
 def _without_stateful_arguments(call: Call, static: Collection[int | str]) -> Call:

@@ -24,7 +24,7 @@ from jaxstable.tracing import hoisting
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SharedEntry(Entry):
-    """Its guard hands on the arrays of its watch, and then the operands that follow the arguments."""
+    """A trace that other functions may reuse. Its guard hands on the watch's arrays, then the captured operands."""
 
     recipe: Recipe
 

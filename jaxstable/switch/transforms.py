@@ -17,7 +17,7 @@ from jaxstable.switch.sharing import SharingRunner
 
 
 class _Shared(Plain):
-    """One whose programs and traces a `SharingRunner` keeps."""
+    """A transform whose programs and traces a `SharingRunner` keeps."""
 
     def runner_class(self) -> type:
         return SharingRunner

@@ -96,11 +96,9 @@ def vary_differentiable(value: jax.Array, axes: frozenset) -> jax.Array:
     """Cast before a branch, so that the `psum` in the gradient of the cast comes after it."""
     if not values.is_tracer(value) or not isinstance(aval := jax.typeof(value), Aval):
         return value
-    return (
-        jaxprs.vary(value, axes - traces.reduction_axes_of_type(aval))
-        if jnp.issubdtype(aval.dtype, jnp.inexact)
-        else value
-    )
+    if not jnp.issubdtype(aval.dtype, jnp.inexact):
+        return value
+    return jaxprs.vary(value, axes - traces.reduction_axes_of_type(aval))
 
 
 # Changes the varying axes of a type with no communication, in the gradient too.
