@@ -252,6 +252,7 @@ class ParameterRole(enum.Enum):
 
     DATA = enum.auto()
     RULE = enum.auto()  # code that runs only under a transformation
+    FIXED_RULE = enum.auto()  # the same, where it is a library's, and so is known by its identity
     CALLBACK = enum.auto()  # code that runs when the program does
 
 
@@ -272,7 +273,7 @@ def parameters_of(eqn: Equation) -> Iterator[tuple[ParameterRole, str, object]]:
             if primitive == primitives.CUSTOM_JVP:
                 value = _builtin_rule(eqn) or value
             is_fixed = value is None or _is_builtin_rule(value) or is_library_export(value)
-            yield (ParameterRole.DATA, name, id(value)) if is_fixed else (ParameterRole.RULE, name, value)
+            yield ParameterRole.FIXED_RULE if is_fixed else ParameterRole.RULE, name, value
         elif name == "callback" and primitive in primitives.CALLBACKS:
             yield ParameterRole.CALLBACK, name, value
         elif (primitive, name) != (primitives.REDUCE, "computation"):  # its jaxpr is a parameter too

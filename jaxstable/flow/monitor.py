@@ -16,13 +16,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxstable import loading, origins
-from jaxstable.capture import generators, values
+from jaxstable import origins
+from jaxstable.capture import generators, values, world
+from jaxstable.capture.profiling import is_watched, profiling
 from jaxstable.capture.snapshot import Kind, Snapshot
+from jaxstable.capture.world import Touch
 from jaxstable.compat import traces
-from jaxstable.flow import session, type_tests, world
+from jaxstable.flow import session, type_tests
 from jaxstable.flow.session import TouchesWorld
-from jaxstable.flow.world import Touch
 
 _FLOW = os.path.dirname(__file__)
 # With a frame from one of these on the stack, the user's line stands in a branch or a loop.
@@ -131,16 +132,12 @@ class Monitor:
                 self._stop(reason_for(Touch.INPUT, "numpy.random"))
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if (
-            event == "call"
-            and self._checks_types
-            and _is_watched(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
-        ):
+        if event == "call" and self._checks_types and is_watched(frame):
             type_tests.check(frame)
         if not self._must_watch:
             return
         caller = frame if event == "c_call" else frame.f_back if event == "call" else None
-        if caller is None or not _is_watched(caller.f_code.co_filename, caller.f_globals.get("__name__", "")):
+        if caller is None or not is_watched(caller):
             return
         if event == "c_call":
             touch, name = world.touch_of(argument), argument.__name__
@@ -154,15 +151,9 @@ class Monitor:
             self._judge(touch, name)
 
     def _touch_of_frame(self, frame: FrameType) -> Touch | None:
-        code, module = frame.f_code, frame.f_globals.get("__name__", "")
-        if not origins.is_library_file(code.co_filename) or origins.is_own_file(code.co_filename):
-            return None
-        if not origins.is_stateless_package(module):
+        if origins.is_library_file(frame.f_code.co_filename) and is_watched(frame):
             return Touch.OTHER if self._has_obstacle and self.has_host else None  # the walk could not follow it
-        if module != "random":
-            return world.touch_by_name(module, code.co_name, None)
-        is_unseeded = code.co_name == "__init__" and frame.f_locals.get("x") is None
-        return Touch.INPUT if is_unseeded else world.touch_by_name(module, code.co_name, frame.f_locals.get("self"))
+        return world.touch_of_frame(frame)
 
 
 def _surroundings() -> tuple:
@@ -198,11 +189,6 @@ def _matters_in_a_library(touch: Touch, name: str) -> bool:
     return touch is Touch.INPUT or name in ("open", "print", "write")
 
 
-@functools.lru_cache(4096)
-def _is_watched(filename: str, module: str) -> bool:
-    return not origins.is_library_file(filename) or not origins.is_stateless_package(module)
-
-
 def _call(function: Callable, args: tuple, kwargs: dict) -> object:
     return function(*args, **kwargs)
 
@@ -215,22 +201,3 @@ def _caller_like(frame: FrameType) -> Callable:
     # Only what `warnings` reads, as a program may keep this function.
     namespace = {"__name__": frame.f_globals.get("__name__"), _REGISTRY: frame.f_globals.setdefault(_REGISTRY, {})}
     return types.FunctionType(own, {**namespace, "__builtins__": frame.f_builtins})
-
-
-@contextlib.contextmanager
-def profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    earlier: Any = sys.getprofile()
-
-    def both(frame: FrameType, event: str, argument: Any) -> None:
-        earlier(frame, event, argument)
-        on_event(frame, event, argument)
-
-    # What the collector runs is not the function's doing, and Python drops a hook that has raised there.
-    with loading.collector_paused():
-        sys.setprofile(both if callable(earlier) else on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(earlier if callable(earlier) else None)
-            if hasattr(earlier, "enable"):  # before Python 3.12, cProfile puts itself there
-                earlier.enable()

@@ -73,7 +73,11 @@ class _ByIdentity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _ByIdentity and other.value is self.value
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+class FixedRule(_ByIdentity):
+    """The key of a library's derivative rule, which has no effect on an executable."""
 
 
 def literal_array(literal: Literal) -> Any:
@@ -158,12 +162,14 @@ class _Reader:
 
     def _parameters(self, eqn: Equation) -> Hashable:
         is_open = equations.can_enter(eqn) or (self._ignore_rules and equations.has_users_derivative(eqn))
-        key = []
+        key: list[tuple[str, object]] = []
         for role, name, value in equations.parameters_of(eqn):
             if role is ParameterRole.RULE:
                 self.fingerprint.rules.append(value)
             elif role is ParameterRole.CALLBACK:
                 self.fingerprint.callbacks.append(value)
+            elif role is ParameterRole.FIXED_RULE:
+                key.append((name, FixedRule(value)))
             else:
                 key.append((name, self._value(value, is_open)))
         return tuple(key)

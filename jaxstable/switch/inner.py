@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from jaxstable import origins
 from jaxstable.capture.calls import Call
+from jaxstable.capture.profiling import profiling
 from jaxstable.capture.snapshot import Snapshot
 from jaxstable.capture.sources import Source
-from jaxstable.flow import monitor
 from jaxstable.guards.explanation import Difference
 from jaxstable.switch import reading
 from jaxstable.switch.reading import OwnReference, Reading
@@ -77,5 +77,5 @@ def noting_what_runs() -> Iterator[set[CodeType]]:
         if event == "call":
             codes.add(frame.f_code)
 
-    with monitor.profiling(on_event):
+    with profiling(on_event):
         yield codes

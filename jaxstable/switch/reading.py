@@ -10,10 +10,9 @@ import jax
 
 from jaxstable import origins, settings
 from jaxstable.cache.compile import parameter_names_of
-from jaxstable.capture import kinds, objects, rules, walk
+from jaxstable.capture import kinds, objects, rules, walk, world
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.flow import world
 from jaxstable.switch.state import State
 from jaxstable.tracing.transform import Transform
 

@@ -288,7 +288,11 @@ def test_permute_pairs():
 
 
 def code_parameters(eqn):
-    return {name: role for role, name, _ in equations.parameters_of(eqn) if role is not ParameterRole.DATA}
+    return {
+        name: role
+        for role, name, _ in equations.parameters_of(eqn)
+        if role in (ParameterRole.RULE, ParameterRole.CALLBACK)
+    }
 
 
 @pytest.mark.parametrize(

@@ -18,14 +18,14 @@ from jax.sharding import PartitionSpec
 from jaxstable import errors, origins
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import HostLines
-from jaxstable.capture import layouts, objects, rules, values
+from jaxstable.capture import layouts, objects, rules, values, world
 from jaxstable.capture.calls import Keywords
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.templates import Leaf, New, Part
 from jaxstable.compat import originals, traces
 from jaxstable.compat.classes import INFER_SPECS, ArrayImpl
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow import mapping, world
+from jaxstable.flow import mapping
 from jaxstable.flow.host import blocks, eager
 from jaxstable.flow.host.blocks import ARRAY, Block, BlockForm, Layout
 from jaxstable.flow.host.pieces import PieceRunner, PieceTransform, WouldRaise

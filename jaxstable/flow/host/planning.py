@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.capture import kinds, objects, values
+from jaxstable.capture import kinds, objects, values, world
 from jaxstable.capture.values import MISSING
-from jaxstable.flow import failures, monitor, world
+from jaxstable.flow import failures, monitor
 from jaxstable.flow.host import operands
 from jaxstable.flow.host.form import Start, may_return_in_a_piece
 from jaxstable.flow.host.steps import Role, Step

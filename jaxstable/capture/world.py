@@ -73,6 +73,17 @@ def touch_of(function: Any) -> Touch | None:
     return touch_by_name(str(module), name, owner)
 
 
+def touch_of_frame(frame: types.FrameType) -> Touch | None:
+    """The same for a function that has just started."""
+    code, module = frame.f_code, frame.f_globals.get("__name__", "")
+    if not origins.is_library_file(code.co_filename) or origins.is_own_file(code.co_filename):
+        return None
+    if module != "random":
+        return touch_by_name(module, code.co_name, None)
+    is_unseeded = code.co_name == "__init__" and frame.f_locals.get("x") is None
+    return Touch.INPUT if is_unseeded else touch_by_name(module, code.co_name, frame.f_locals.get("self"))
+
+
 def touch_by_name(module: str, name: str, owner: object) -> Touch | None:
     """`owner` is the `self` of a method."""
     package = origins.package_of(module).lstrip("_")
