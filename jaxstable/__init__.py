@@ -12,6 +12,7 @@ __all__ = [
     "cond_dispatch",
     "install",
     "key_by",
+    "set_cache_dir",
     "stable_cond",
     "stable_fori_loop",
     "stable_jit",
@@ -28,6 +29,7 @@ __all__ = [
 _runs_a_script = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
 
 if TYPE_CHECKING or not _runs_a_script:
+    from jaxstable.api.disk import set_cache_dir
     from jaxstable.api.dispatch import cond_dispatch
     from jaxstable.api.jit import stable_jit
     from jaxstable.api.keys import key_by

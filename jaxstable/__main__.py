@@ -10,13 +10,19 @@ import os
 import pkgutil
 import runpy
 import sys
+import time
 import types
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from typing import Any
 
+from jaxstable import settings
 from jaxstable.diagnostics import deferred
 from jaxstable.diagnostics.report import Report
+
+# Start-up dominates a run if compiles take this share of it, counted from when it has imported JAX.
+_DOMINANT_SHARE = 0.25
+_WORTH_SAVING_SECONDS = 0.2
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -86,11 +92,24 @@ def _print_exception(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(tb), tb)
 
 
+def _advice_on_start_up(report: Report, seconds: float) -> str | None:
+    spent = report._storable_seconds()
+    if settings.cache_dir() is not None or spent < max(_WORTH_SAVING_SECONDS, _DOMINANT_SHARE * seconds):
+        return None
+    covered = "" if report._is_of_switch else " With --fix, that covers plain jax.jit too."
+    return (
+        f"Tracing and compiling took {spent:.1f} s of this run's {seconds:.1f} s. Set JAXSTABLE_CACHE_DIR to a folder "
+        f"of your own, and the next run loads the programs from there.{covered}"
+    )
+
+
 def _finish(report: Report, watching: contextlib.ExitStack, json_path: str | None, process: int) -> None:
     watching.close()
     if os.getpid() != process:
         return
     print(f"\njaxstable: {report}", file=sys.stderr)
+    if (advice := _advice_on_start_up(report, time.perf_counter() - report._opened_at)) is not None:
+        print(f"\n{advice}", file=sys.stderr)
     if json_path:
         with open(json_path, "w", encoding="utf-8") as file:
             json.dump(report._as_json(), file, indent=2)

@@ -18,7 +18,7 @@ from jaxstable.capture.templates import Template
 from jaxstable.compat import jits, originals, traces
 from jaxstable.compat.classes import AbstractValue, Aval
 from jaxstable.errors import ControlFlowError
-from jaxstable.programs.running import same_on_every_process
+from jaxstable.programs.running import NotStored, same_on_every_process
 from jaxstable.tracing import shardings
 from jaxstable.tracing.transform import Transform
 
@@ -27,30 +27,32 @@ _RunCompiled: TypeAlias = Callable[[Callable, tuple, Keywords], object]
 
 
 def precompile(runner: Runner, call: Call) -> None:
-    _, invocation = _prepare(runner, call)
-    if invocation is None:
-        return
-    entry = invocation.entry
-    with same_on_every_process():
-        if not hasattr(entry.executor, "precompile"):
-            _trace_program(invocation).lower().compile()
-        else:
-            entry.executor.precompile(*invocation.operands)
+    try:
+        _compile(_prepare(runner, call, needs_jaxpr=False)[1])
+    except NotStored:
+        _compile(_prepare(runner, call)[1])
 
 
-def _prepare(runner: Runner, call: Call) -> tuple[Call, Invocation | None]:
+def _compile(invocation: Invocation | None) -> None:
+    if invocation is not None:
+        entry = invocation.entry
+        with same_on_every_process():
+            getattr(entry.executor, "precompile", entry.program.precompile)(*invocation.operands)
+
+
+def _prepare(runner: Runner, call: Call, needs_jaxpr: bool = True) -> tuple[Call, Invocation | None]:
     """Also gives the call in which whatever describes an array has become a `jax.ShapeDtypeStruct`."""
     call = _with_descriptions(runner, call, lambda leaf: isinstance(leaf, Aval))
     if any(map(_is_abstract, kinds.leaves(_DeclaredStatics(call, runner.transform).others))):
         return call, None  # such as the type of a Ref, which only JAX's own stages can make a tracer of
     try:
-        return call, runner.prepare(call)
+        return call, runner.prepare(call, needs_jaxpr)
     except (TypeError, AttributeError):
         # JAX takes any object with a shape and a dtype for an array. We have tried it as a static one first.
         described = _with_descriptions(runner, call, _looks_like_an_array)
         if described is call:
             raise
-    return described, runner.prepare(described)
+    return described, runner.prepare(described, needs_jaxpr)
 
 
 def _is_abstract(leaf: object) -> bool:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from jaxstable.cache.functions import FunctionCache
+from jaxstable.cache.reasons import DiskEvents
 from jaxstable.capture import values
 from jaxstable.compat import events
 from jaxstable.guards.explanation import Expectation, Fact, Facts, Topic
@@ -37,6 +38,7 @@ class ProgramObserver:
         self.function = function
         self._labels = operand_labels  # None for an operand that the entry keeps
         self._placement: Facts | None = None  # of the operands at the latest compile
+        self._has_loaded = False  # an executable, from the disk cache
         _listen_for_ever()
 
     def running_whole(self, operands: tuple) -> contextlib.AbstractContextManager:
@@ -44,6 +46,16 @@ class ProgramObserver:
 
     def running_part(self, operands: tuple) -> contextlib.AbstractContextManager:
         return _marked(_SlowCall(self, operands, is_whole=False))
+
+    def note_load(self) -> None:
+        if _marks.just_traced is not None and _marks.just_traced.observer is self and not self._has_loaded:
+            self.function.note_spared_compile()
+        self._has_loaded = True
+        if (listener := DiskEvents.listener) is not None:
+            listener.note_loaded_program()
+
+    def note_not_stored(self, problem: str) -> None:
+        self.function.note_not_stored(problem)
 
     def note_compile(self, operands: tuple, was_traced: bool) -> None:
         before = self._placement

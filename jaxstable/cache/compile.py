@@ -1,22 +1,26 @@
-"""Turns a miss into a finished entry: walk, trace, find or make the program, and plan the guard."""
+"""Turns a miss into a finished entry: walk, load or trace, find or make the program, and plan the guard."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from jaxstable import origins, settings
-from jaxstable.cache import execution, operands, relocation, store
+from jaxstable import loading, origins, settings
+from jaxstable.cache import execution, guarding, operands, relocation, store
 from jaxstable.cache.attribution import ProgramObserver
 from jaxstable.cache.entry import Entry, Expected, Invocation
 from jaxstable.cache.functions import FunctionCache
-from jaxstable.cache.guarding import Guarding, guard_for
+from jaxstable.cache.guarding import Guarding
 from jaxstable.cache.operands import Supplier
-from jaxstable.capture import generators, kinds, walk
+from jaxstable.cache.outcome import Outcome, concrete_leaves
+from jaxstable.cache.verdicts import Foregone, VerdictOf
+from jaxstable.capture import generators, walk
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot, released
-from jaxstable.capture.sources import ARGS, KWARGS, Source
+from jaxstable.capture.sources import Source
 from jaxstable.compat import config, traces
+from jaxstable.guards.build import Requirements
 from jaxstable.guards.explanation import Facts
 from jaxstable.programs import collection, fingerprint
 from jaxstable.programs.program import Draft, Program, Signature
@@ -25,18 +29,24 @@ from jaxstable.tracing.history import TraceHistory
 from jaxstable.tracing.request import Request
 from jaxstable.tracing.transform import Transform, Trial
 
+if TYPE_CHECKING:
+    from jaxstable.cache.disk.entries import Stored
+    from jaxstable.cache.disk.visit import Found, Visit
+
 _SHORT_WALK = 200
+_OVERWRITES = "it overwrites a NumPy array that it also gives to JAX. It is then run again, uncompiled"
 
 
 class Compiled(NamedTuple):
     """The outcome of a miss: how to run this call, and what to tell the user."""
 
     invocation: Invocation
-    is_new_program: bool
+    is_new_program: bool  # for an entry from the disk cache, in the process that stored it
     facts: Facts
     obstacle: str | None  # why the entry has no guard
     frozen_generator: str | None  # the module of a global generator whose draws the entry repeats
     compared_table: str | None  # the name of a large NumPy array that each hit compares
+    not_stored: str | None  # why the disk cache, if it is on, has not taken the entry
 
 
 class _Backoff:
@@ -67,48 +77,157 @@ class Compiler:
         self._transform = transform
         self._history = TraceHistory(hints=walk.Hints(shares_containers=transform.shares_containers))
         self._backoff = _Backoff()
+        self._is_always_traced = False  # the latest call got no guard
         self._latest_names: tuple[Hashable, Sequence[str]] = (None, ())
 
     @released()
-    def compile(self, call: Call, trial: Trial) -> Compiled | None:
-        """None if the call must run inline."""
+    def compile(
+        self, call: Call, trial: Trial, refused: Container[str], verdict_of: VerdictOf | None
+    ) -> Compiled | None:
+        """None if the call must run inline. The entries on disk whose keys are `refused` are passed over."""
         snapshot = self._snapshot(call)
         if snapshot.must_inline:
             return None
         self._backoff.note(snapshot)
+        visit = self._visit(call, snapshot)
+        if visit is None:
+            return self._compile(call, trial, snapshot, None)
+        if (found := visit.find(refused)) is not None and (loaded := self._load(call, trial, found)) is not None:
+            return loaded
+        if verdict_of is not None and (verdict := visit.find_verdict()) is not None:
+            raise Foregone(verdict, snapshot)
+        try:
+            return self._compile(call, trial, snapshot, visit)
+        except Exception as error:
+            if verdict_of is not None:
+                visit.keep_verdict(verdict_of(error))
+            raise
+
+    def _visit(self, call: Call, snapshot: Snapshot) -> "Visit | None":
+        if settings.cache_dir() is None or (snapshot.obstacle is not None and self._is_always_traced):
+            return None
+        with loading.modules():
+            from jaxstable.cache.disk.visit import Visit
+
+        walk_with = functools.partial(self._walk, call, settings.max_walk())
+        return Visit.start(self._function, self._transform, walk_with, snapshot, self._history.hints)
+
+    def _compile(self, call: Call, trial: Trial, snapshot: Snapshot, visit: "Visit | None") -> Compiled | None:
         global_states = generators.global_states(snapshot.library_modules)
-        traced = self._trace(call, trial, snapshot, traces.is_top_level())
-        self._backoff.note_writes(bool(traced.recording.results.updated))
+        with contextlib.nullcontext() if visit is None or visit.problem else visit.witness.watching(snapshot):
+            traced = self._trace(call, trial, snapshot, traces.is_top_level())
+        recording = traced.recording
+        self._backoff.note_writes(bool(recording.results.updated))
         if traced.overwrote_a_const():
-            traced.recording.effects.undo()
-            obstacle = "it overwrites a NumPy array that it also gives to JAX. It is then run again, uncompiled"
-            self._function.note_trace(is_new_program=False, facts={}, obstacle=obstacle)
+            recording.effects.undo()
+            self._function.note_trace(is_new_program=False, facts={}, obstacle=_OVERWRITES)
             return None
         suppliers = operands.suppliers_of(traced)
         values = [operands.current_value(supplier) for supplier in suppliers]
         program, is_new = self._program(traced, suppliers, values)
         scalars = list(map(operands.on_device, program.scalar_inputs(traced.fingerprint)))
-        guarding = guard_for(traced, program, [*suppliers, *scalars], self._history, is_new)
-        executor = trial.executor(program, traced.recording.results.policy, [*values, *scalars])
-        entry = _entry(traced, program, executor, guarding)
-        inputs = relocation.apart_from_donated([*values, *scalars], program.signature)
-        if not entry.is_plain:
-            inputs = [*call, tuple(node.value for node in traced.recording.results.given), *inputs]
+        placed: list = [each if isinstance(each, Node) else value for each, value in zip(suppliers, values)]
+
+        obstacle = guarding.obstacle_of(traced, suppliers)
+        is_steady_retrace = obstacle is not None and not is_new  # which must be quick, and needs no plan
+        required = (
+            Requirements() if is_steady_retrace else guarding.requirements_of(traced, program, suppliers, self._history)
+        )
+        outcome = Outcome(
+            recording.results,
+            required,
+            [*placed, *scalars],
+            concrete_leaves(traced),
+            recording.effects.has_standing_writes,
+        )
+        guarded = Guarding(None, obstacle, {})
+        if not is_steady_retrace:
+            guarded = guarding.guard_for(call, traced.request.snapshot, self._transform, outcome, obstacle)
+        self._is_always_traced = guarded.guard is None
+        if visit is not None:
+            visit.problem = "it has no guard" if guarded.guard is None else visit.problem
+            visit.shelve(program)
+        expected = _expected(traced) if guarded.guard is not None and settings.verify() else None
+        invocation = self._invocation(call, trial, outcome, program, guarded, [*values, *scalars], expected)
+        if visit is not None and visit.problem is None:
+            from jaxstable.cache.disk import entries
+
+            entries.keep(visit, traced, outcome, program, self._history, _expected(traced), is_new)
+
         states_after = generators.global_states(snapshot.library_modules)
         drawn_from = (name for name, state in states_after.items() if state != global_states.get(name))
-        frozen = None if entry.guard is None else next(drawn_from, None)
-        # The variables of a piece are its caller's locals, which are seldom tables.
-        is_compared = entry.guard is not None and not self._transform.is_piece
-        table = operands.large_writable_table(traced.request.snapshot) if is_compared else None
-        invocation = Invocation(entry, inputs)
-        return Compiled(invocation, is_new, guarding.facts, guarding.obstacle, frozen, table.label if table else None)
+        frozen = None if guarded.guard is None else next(drawn_from, None)
+        table = None if guarded.guard is None else self._compared_table(traced.request.snapshot)
+        return Compiled(
+            invocation, is_new, guarded.facts, guarded.obstacle, frozen, table, visit.problem if visit else None
+        )
+
+    def _load(self, call: Call, trial: Trial, found: "Found") -> Compiled | None:
+        stored: Stored = found.contents
+        outcome = stored.whole_outcome()
+        guarded = guarding.guard_for(call, found.snapshot, self._transform, outcome, None)
+        if guarded.guard is None:
+            return None
+        self._history.learn_from(stored.history)
+        self._history.note_numbers(found.snapshot)
+        values = [operands.current_value(supplier) for supplier in outcome.suppliers]
+        expected = stored.expected if settings.verify() else None
+        if expected is not None:
+            self.verify(expected, call)
+        invocation = self._invocation(call, trial, outcome, found.program, guarded, values, expected, found.key)
+        table = self._compared_table(found.snapshot)
+        return Compiled(invocation, stored.was_new_program, guarded.facts, None, None, table, None)
+
+    def _invocation(
+        self,
+        call: Call,
+        trial: Trial,
+        outcome: Outcome,
+        program: Program,
+        guarded: Guarding,
+        values: Sequence[object],
+        expected: Expected | None,
+        loaded_from: str | None = None,
+    ) -> Invocation:
+        results = outcome.results
+        executor = trial.executor(program, results.policy, values)
+        entry = Entry(
+            guard=guarded.guard,
+            execute=executor
+            if results.is_plain
+            else execution.make_execute(outcome, self._transform, program, executor),
+            program=program,
+            executor=executor,
+            is_plain=results.is_plain,
+            is_single=results.is_single,
+            templates=results.templates,
+            policy=results.policy,
+            concrete_leaves=outcome.concrete_leaves,
+            stored_bytes=guarded.stored_bytes,
+            expected=expected,
+            loaded_from=loaded_from,
+        )
+        inputs = relocation.apart_from_donated(values, program.signature)
+        if not entry.is_plain:
+            inputs = [*call, tuple(node.value for node in results.given), *inputs]
+        return Invocation(entry, inputs)
+
+    def _compared_table(self, snapshot: Snapshot) -> str | None:
+        """The variables of a piece are its caller's locals, which are seldom tables."""
+        table = None if self._transform.is_piece else operands.large_writable_table(snapshot)
+        return table.label if table else None
 
     def expect_to_vary(self, numbers: Collection[Source]) -> None:
         self._history.varying.update(numbers)
 
     def verify(self, expected: Expected, call: Call) -> None:
         traced = self._trace(call, self._transform.trial(), self._snapshot(call), expected.top_level, expected.inputs)
-        if _summary(traced) != expected.summary:
+        summary = _summary(traced)
+        if isinstance(expected.summary, str):
+            from jaxstable.cache.disk import entries
+
+            summary = entries.lasting(summary)
+        if summary != expected.summary:
             raise AssertionError(
                 f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {self._function.title} differs from "
                 "the cached program. If the function reads no clock, file, environment variable or global random "
@@ -124,11 +243,14 @@ class Compiler:
         return trace_call(request(snapshot), lambda: request(self._snapshot(call)), self._history, inputs)
 
     def _snapshot(self, call: Call) -> Snapshot:
-        transform, budget = self._transform, settings.max_walk()
-        hints = self._history.hints
+        budget, hints = settings.max_walk(), self._history.hints
         hints.may_overdraw = self._backoff.is_full_walk_due()
         if not hints.may_overdraw:
             budget = min(budget, _SHORT_WALK)
+        return self._walk(call, budget, hints)
+
+    def _walk(self, call: Call, budget: int, hints: walk.Hints) -> Snapshot:
+        transform = self._transform
         names, static = self._parameter_names(call), transform.static.keys_in(call)
         return walk.snapshot_of_call(call, transform.usage, self._function.name, names, static, budget, hints)
 
@@ -202,43 +324,9 @@ def _signature(traced: TracedCall, suppliers: Sequence[Supplier]) -> Signature:
     )
 
 
-def _entry(traced: TracedCall, program: Program, executor: Callable, guarding: Guarding) -> Entry:
-    results = traced.recording.results
-    expected = None
-    if guarding.guard is not None and settings.verify():
-        inputs = frozenset(node.source for node in (*traced.recording.inputs, *traced.recording.numbers))
-        expected = Expected(inputs, traced.request.top_level, _summary(traced))
-    return Entry(
-        guard=guarding.guard,
-        execute=executor if results.is_plain else execution.make_execute(traced, program, executor),
-        program=program,
-        executor=executor,
-        is_plain=results.is_plain,
-        is_single=results.is_single,
-        templates=results.templates,
-        policy=results.policy,
-        concrete_leaves=_concrete_leaves(traced),
-        stored_bytes=guarding.stored_bytes,
-        expected=expected,
-    )
-
-
-def _concrete_leaves(traced: TracedCall) -> frozenset[int]:
-    roots, static = traced.request.snapshot.roots, traced.request.static
-    inputs = set(traced.recording.arguments)
-    concrete, position = set(), 0
-    pending = [roots[KWARGS], roots[ARGS]]
-    while pending:
-        node = pending.pop()
-        if node.kind is Kind.TREE:
-            pending += [branch for branch in reversed(node.branches()) if branch not in static]
-        elif node.kind in (Kind.SCALAR, Kind.INPUT):
-            if node not in inputs:
-                concrete.add(position)
-            position += 1
-        elif kinds.sorts(node.value):  # or else it has no place among JAX's leaves
-            position += len(kinds.leaves(node.value))
-    return frozenset(concrete)
+def _expected(traced: TracedCall) -> Expected:
+    inputs = frozenset(node.source for node in (*traced.recording.inputs, *traced.recording.numbers))
+    return Expected(inputs, traced.request.top_level, _summary(traced))
 
 
 def _summary(traced: TracedCall) -> Hashable:

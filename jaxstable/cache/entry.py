@@ -23,7 +23,7 @@ class Expected(NamedTuple):
 
     inputs: frozenset[Source]
     top_level: bool
-    summary: Hashable
+    summary: Hashable  # or for an entry from the disk cache, its digest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +41,7 @@ class Entry:
     concrete_leaves: frozenset[int]  # the positions, among `kinds.leaves` of the arguments, of those not traced
     stored_bytes: int  # in the arrays that it keeps
     expected: Expected | None
+    loaded_from: str | None  # its key in the disk cache, if its program came from there
 
     @property
     def changes_objects(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from jaxstable.cache import outer_traces
+from jaxstable.cache.outcome import Outcome
 from jaxstable.capture import kinds
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call, Keywords
@@ -12,21 +13,20 @@ from jaxstable.capture.templates import Const, Given, Leaf, Write
 from jaxstable.compat import traces
 from jaxstable.guards.plan import AttributeWrites, Store
 from jaxstable.programs.program import Program
-from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.results import Results
 from jaxstable.tracing.transform import Transform
 
 
-def make_execute(traced: TracedCall, program: Program, executor: Callable) -> Callable:
+def make_execute(outcome: Outcome, transform: Transform, program: Program, executor: Callable) -> Callable:
     """What is returned holds no node, and so none of the traced call's objects."""
-    results, transform = traced.recording.results, traced.request.transform
+    results = outcome.results
     policy, is_single = results.policy, results.is_single
     writes = outer_traces.Writes(results, transform) if results.updated else None
     may_leave_tracers = transform.is_piece or transform.follows_python
     may_run_eagerly = may_leave_tracers or not results.stores_differentiable
     builders = [Builder(template) for template in results.templates]
-    leaves_mark = bool(program.jaxpr.effects or program.signature.donated)
-    can_rerun = not (leaves_mark or traced.recording.effects.has_standing_writes)
+    leaves_mark = program.has_effects or bool(program.signature.donated)
+    can_rerun = not (leaves_mark or outcome.has_standing_writes)
 
     make = builders[0].only_step
 

@@ -13,7 +13,7 @@ import jax
 
 from jaxstable import origins
 from jaxstable.cache import store
-from jaxstable.cache.reasons import HostLines, Reason
+from jaxstable.cache.reasons import DiskEvents, HostLines, Reason
 from jaxstable.cache.table import Row
 from jaxstable.capture import objects, rules, values
 from jaxstable.capture.layouts import COMPOSITES
@@ -51,6 +51,8 @@ class Counts:
     """
 
     served_by_evicted_rows: int = 0
+    loads: int = 0  # of entries from the disk cache
+    refused_loads: int = 0  # calls that such an entry has passed, and that were traced after all
     found_programs: int = 0
     new_programs: int = 0
     resharded_after_guard: int = 0
@@ -117,6 +119,7 @@ class FunctionCache:
     def info(self) -> CacheInfo:
         counts = self.counts
         served = counts.served_by_evicted_rows + sum(row.served for row in self.rows())
+        served += counts.loads - counts.refused_loads
         served += counts.host_calls - counts.host_calls_retraced - counts.host_calls_compiled
         return CacheInfo(
             hits=served - counts.resharded_after_guard,
@@ -147,8 +150,28 @@ class FunctionCache:
                 self.counts.resharded_after_guard += 1
         self._report(Reason(self.title, True, placement, [before]))
 
-    def note_eviction(self, row: Row) -> None:
-        self.counts.served_by_evicted_rows += row.served
+    def note_load(self, facts: "Facts") -> None:
+        """An entry has come from the disk cache. Its call counts as a hit."""
+        with store.lock:
+            self.counts.loads += 1
+            self._recent_facts.append(facts)
+        self._report(Reason(self.title, False, facts, (), is_loaded=True), may_warn=False)
+
+    def note_spared_compile(self) -> None:
+        """The latest trace made a new program, whose executable the disk cache had all the same."""
+        with store.lock:
+            if self.reason is not None and self.reason.compiled:
+                self.counts.new_programs -= 1
+                self.counts.found_programs += 1
+                self.reason = self.reason._replace(compiled=False)
+
+    def note_not_stored(self, problem: str | None) -> None:
+        if problem is not None and self.reason is not None:
+            self.reason = self.reason._replace(not_stored=problem)
+            if (listener := DiskEvents.listener) is not None:
+                listener.note_not_stored(self.title, problem)
+
+    def note_eviction(self) -> None:
         self._has_evicted = True
 
     def drop_oldest_program(self) -> None:

@@ -7,8 +7,10 @@ import numpy as np
 
 from jaxstable.cache import execution, operands
 from jaxstable.cache.operands import Supplier
+from jaxstable.cache.outcome import Outcome
 from jaxstable.capture import values
-from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.calls import Call
+from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.guards import facts
 from jaxstable.guards.build import Requirements, build_plan
@@ -20,6 +22,7 @@ from jaxstable.programs import callbacks
 from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import TraceHistory
+from jaxstable.tracing.transform import Transform
 
 
 class Guarding(NamedTuple):
@@ -31,22 +34,17 @@ class Guarding(NamedTuple):
     stored_bytes: int = 0
 
 
-def guard_for(
-    traced: TracedCall, program: Program, suppliers: Sequence[Supplier], history: TraceHistory, is_new_program: bool
-) -> Guarding:
-    snapshot = traced.request.snapshot
-    obstacle = _obstacle(traced, suppliers)
-    if obstacle is not None and not is_new_program:
-        return Guarding(None, obstacle, {})  # a steady retrace, which must be quick
-
-    code = program.callbacks + program.rules
+def requirements_of(
+    traced: TracedCall, program: Program, suppliers: Sequence[Supplier], history: TraceHistory
+) -> Requirements:
+    snapshot, code = traced.request.snapshot, program.callbacks + program.rules
     mutable = callbacks.mutable_nodes(snapshot) if code else {}
     holdings = callbacks.Holdings(code, mutable)
     # Where they hold too much to search, they may hold anything.
     held = [node for identity, node in mutable.items() if identity in holdings.objects or not holdings.is_complete]
     swappable = [] if code else operands.swappable(traced, suppliers, history)
     recording = traced.recording
-    requirements = Requirements(
+    return Requirements(
         inputs={*recording.inputs, *swappable, *(number.node for number in recording.ledger.numbers)},
         formulas=list(recording.ledger.formulas.values()),
         updated=recording.results.updated,
@@ -59,27 +57,31 @@ def guard_for(
         top_level_only=traced.top_level_only,
         condition=traced.request.trial.condition,
     )
+
+
+def guard_for(call: Call, snapshot: Snapshot, transform: Transform, outcome: Outcome, obstacle: str | None) -> Guarding:
+    results, requirements, suppliers, *_ = outcome
     plan = build_plan(snapshot, requirements)
     numbers = {node.source: node.value for node in requirements.inputs if node.kind is Kind.CONSTANT}
     found = facts.facts_of(plan, {node.source: node.label for node in snapshot.nodes}, numbers)
-    found.update(facts.settings_facts(traced.request.transform.describe()))
+    found.update(facts.settings_facts(transform.describe()))
     if obstacle is not None:
         return Guarding(None, obstacle, found)
 
-    given = None if recording.results.is_plain else [node.source for node in recording.results.given]
+    given = None if results.is_plain else [node.source for node in results.given]
     guard = generate(
         plan,
         [operands.for_guard(supplier) for supplier in suppliers],
         given,
-        execution.attribute_writes(recording.results, traced.request.transform),
-        traced.request.transform.is_piece,
+        execution.attribute_writes(results, transform),
+        transform.is_piece,
     )
-    if type(guard.check(*traced.request.call, lambda *_: None)) is Miss:
+    if type(guard.check(*call, lambda *_: None)) is Miss:
         return Guarding(None, "something that it reads changed during the trace, or is made anew at every read", found)
     return Guarding(guard, None, found, stored_bytes(plan, suppliers))
 
 
-def _obstacle(traced: TracedCall, suppliers: Sequence[Supplier]) -> str | None:
+def obstacle_of(traced: TracedCall, suppliers: Sequence[Supplier]) -> str | None:
     if traced.request.snapshot.obstacle:
         return traced.request.snapshot.obstacle
     if (read_back := traced.recording.effects.read_back) is not None:

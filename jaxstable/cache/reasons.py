@@ -1,7 +1,7 @@
 """The text of `explain()`."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from jaxstable.guards.explanation import Facts, difference
 
@@ -35,6 +35,19 @@ class HostLines:
         return "\n".join([f"{self.name} runs as compiled pieces, with these lines on the host between them:", *lines])
 
 
+class DiskListener(Protocol):
+    """Hears what the disk cache does."""
+
+    def note_loaded_program(self) -> None: ...
+    def note_not_stored(self, function: str, problem: str) -> None: ...
+
+
+class DiskEvents:
+    """While a `watch` block is open, that is the listener."""
+
+    listener: ClassVar[DiskListener | None] = None
+
+
 class Reason(NamedTuple):
     """Why a call missed. The text is made only when someone asks for it."""
 
@@ -44,8 +57,12 @@ class Reason(NamedTuple):
     earlier: Sequence[Facts]  # of other calls, the latest first
     obstacle: str | None = None  # why it has no guard
     was_evicted: bool = False
+    is_loaded: bool = False
+    not_stored: str | None = None  # why the disk cache has not taken it
 
     def __str__(self) -> str:
+        if self.is_loaded:
+            return f"{self.name} was loaded from the disk cache."
         lines = []
         # With an obstacle, a retrace needs no other cause.
         if self.compiled or not self.obstacle:
@@ -57,6 +74,8 @@ class Reason(NamedTuple):
         if self.obstacle:
             lines.append(f"{self.name} is traced on every call (rung 2), because {self.obstacle}.")
             lines.append(_REMEDY)
+        if self.not_stored:
+            lines.append(f"It is not stored in the disk cache, because {self.not_stored}.")
         return "\n".join(lines)
 
     def _cause(self) -> str:

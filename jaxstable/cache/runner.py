@@ -12,12 +12,13 @@ from jaxstable.cache import attribution, functions, relocation, store, table
 from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.table import Row, Table
+from jaxstable.cache.verdicts import VerdictOf
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.sources import Source
 from jaxstable.compat import config, error_kinds, traces
 from jaxstable.guards.miss import RECOVERABLE, Miss
 from jaxstable.programs import fresh
-from jaxstable.programs.running import WrongProgram, same_on_every_process
+from jaxstable.programs.running import NotStored, WrongProgram, same_on_every_process
 from jaxstable.tracing.transform import Transform, Trial
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Runner:
         self._recent: Row | None = None
         self._is_uniform = True  # all calls so far had one trace context and the same argument types
         self._compiler: Compiler | None = None
+        self.refused: set[str] = set()  # the keys of entries on disk that will not do, as a jaxpr is needed
         self._route_to(self._call_recent)
 
     def for_method(self, method: types.MethodType) -> "Runner":
@@ -123,7 +125,7 @@ class Runner:
     def _recover(self, error: Exception, row: Row, fun: object, args: tuple, kwargs: Keywords) -> Any:
         """After a guard has passed, and its entry has raised."""
         call = Call(fun, args, kwargs)
-        if type(error) is WrongProgram:
+        if isinstance(error, WrongProgram):
             self._stay_indirect()
             error.__traceback__ = error.__cause__ = None  # its frames hold the arguments, in a cycle
             return self._search(call)
@@ -172,17 +174,35 @@ class Runner:
         with attribution.after_trace(invocation.entry.program if was_traced else None), same_on_every_process():
             try:
                 return invocation.run()
+            except NotStored:
+                self._do_without(invocation.entry)
             except RECOVERABLE as error:
                 return self._after_failed_run(error, invocation, call)
+        return self._search(call)
+
+    def _do_without(self, loaded: Entry) -> None:
+        """For an entry from the disk that this call was counted on, and cannot use after all."""
+        assert loaded.loaded_from is not None
+        self.function.counts.refused_loads += 1
+        self.refuse(loaded.loaded_from)
+
+    def refuse(self, key: str) -> None:
+        """Trace the calls that this entry on disk would serve."""
+        with store.lock:
+            self.refused.add(key)
+            for row in self.table.rows:
+                if row.entry.loaded_from == key:
+                    store.remove_row(row)
 
     def expect_to_vary(self, sources: Collection[Source]) -> None:
         """Make inputs of the numbers among these from the first trace on, which saves a compile."""
         self._get_compiler().expect_to_vary(sources)
 
-    def prepare(self, call: Call) -> Invocation | None:
+    def prepare(self, call: Call, needs_jaxpr: bool = True) -> Invocation | None:
         """All that a call does before its program runs. None if it must run inline."""
         with fresh.suspended():
-            found = self._prepare(call)
+            while (found := self._prepare(call)) is not None and needs_jaxpr and found[0].entry.program.is_loaded:
+                self._do_without(found[0].entry)
         return None if found is None else found[0]
 
     def _prepare(self, call: Call) -> tuple[Invocation, bool] | None:
@@ -193,7 +213,7 @@ class Runner:
         return None if compiled is None else (compiled.invocation, True)
 
     def _look_up(self, call: Call) -> Invocation | None:
-        if (found := self.table.find(call)) is None:
+        if (found := self.table.find(call)) is None or fresh.must_retrace(found[0]):
             return None
         row, invocation = found
         row.served += 1
@@ -203,14 +223,20 @@ class Runner:
             self._get_compiler().verify(row.entry.expected, call)
         return invocation
 
-    def _compile(self, call: Call, trial: Trial) -> "Compiled | None":
-        """None if the call must run inline."""
-        compiled = None if config.jit_is_disabled() else self._get_compiler().compile(call, trial)
-        if compiled is None:
+    def _compile(self, call: Call, trial: Trial, verdict_of: VerdictOf | None = None) -> "Compiled | None":
+        """None if the call must run inline. With `verdict_of`, it may raise `Foregone`."""
+        if config.jit_is_disabled():
             return None
-        if compiled.invocation.entry.guard is not None:
-            self._admit(compiled.invocation.entry)
-        self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
+        if (compiled := self._get_compiler().compile(call, trial, self.refused, verdict_of)) is None:
+            return None
+        entry = compiled.invocation.entry
+        if entry.guard is not None:
+            self._admit(entry)
+        if entry.loaded_from is not None:
+            self.function.note_load(compiled.facts)
+        else:
+            self.function.note_trace(compiled.is_new_program, compiled.facts, compiled.obstacle)
+            self.function.note_not_stored(compiled.not_stored)
         if compiled.frozen_generator is not None:
             self.function.note_frozen_draw(compiled.frozen_generator)
         if compiled.compared_table is not None:
@@ -236,12 +262,12 @@ class Runner:
                 self._recent = row
             store.add_row(self, row)
 
-    def evict(self, row: Row) -> None:
+    def remove(self, row: Row) -> None:
         self.table.remove(row)
         if self._recent is row:
             self._recent = None
         self._route_to(self._call_recent)
-        self.function.note_eviction(row)
+        self.function.counts.served_by_evicted_rows += row.served
 
 
 def runner_of(fun: object, transform: Transform) -> Runner:

@@ -54,8 +54,13 @@ def _evict_one(rows: Sequence[Row]) -> None:
             break
         _served_when_ranked[row] = row.served
         _owners.move_to_end(row)
-    del _served_when_ranked[victim]
-    _owners.pop(victim).evict(victim)
+    _owners[victim].function.note_eviction()
+    remove_row(victim)
+
+
+def remove_row(row: Row) -> None:
+    del _served_when_ranked[row]
+    _owners.pop(row).remove(row)
 
 
 def note_programs(function: "FunctionCache") -> None:

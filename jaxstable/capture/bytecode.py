@@ -25,6 +25,12 @@ _VARS = DottedName(True, ("vars",))
 _SUPER = DottedName(True, ("super",))
 
 
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from nested_code(inner)
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     """Every name and string in the code, and in the code inside it."""
     yield from code.co_names

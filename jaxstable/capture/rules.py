@@ -133,6 +133,8 @@ class LibraryRule:
     only_cleans_up = False
     # The keys of tables of bools that only the library reads, and only for their truth.
     flag_names: Collection[str] = ()
+    # How the names of the environment variables start that change what it traces to.
+    environment_prefixes: tuple[str, ...] = ()
 
     # Guards
 

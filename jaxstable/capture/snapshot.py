@@ -119,6 +119,13 @@ class Node:
             self.is_remote = parent.is_remote
             self.depth = parent.depth + 1
 
+    @classmethod
+    def of_formula(cls, source: Source, value: object) -> "Node":
+        """For a number that the host computes from others. It is in no snapshot."""
+        node = cls(value, None, source.step, source, "")
+        node.kind = Kind.CONSTANT
+        return node
+
     @property
     def label(self) -> str:
         """The expression by which the user would name this value."""
@@ -207,6 +214,7 @@ class Snapshot:
         self.catches_errors = False
         self.overloads_operators = False
         self.reads_types = False  # with `type`, which no stand-in can answer for
+        self.sees_addresses = False  # with `id` or `hash`
         self.evaluates_early = False  # with `jax.ensure_compile_time_eval`
         if _taken.nodes is not None:
             _taken.nodes.append(self.nodes)

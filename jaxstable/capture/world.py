@@ -8,16 +8,19 @@ import enum
 import functools
 import inspect
 import io
+import itertools
 import logging
+import pathlib
 import random
 import sys
 import types
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.capture import generators, rules
+from jaxstable.capture import generators, objects, rules
 from jaxstable.capture.snapshot import Kind, Snapshot
 
 
@@ -120,6 +123,14 @@ def cleans_up_later(function: Any) -> bool:
 
 def may_be_reached_by(snapshot: Snapshot) -> bool:
     return any(may_lead_outside(node.value) for node in snapshot.of_kind(Kind.IDENTITY, Kind.KNOWN, Kind.OBJECT))
+
+
+def holds_a_path(snapshot: Snapshot) -> bool:
+    """A path is a constant, whose methods read files."""
+    constants = jax.tree.leaves([node.value for node in snapshot.of_kind(Kind.CONSTANT)])
+    tables = (node.value for node in snapshot.of_kind(Kind.FLAT))
+    items = itertools.chain.from_iterable(objects.contents(table).values() for table in tables)
+    return any(issubclass(type(each), pathlib.PurePath) for each in itertools.chain(constants, items))
 
 
 def may_lead_outside(value: object) -> bool:

@@ -22,6 +22,11 @@ def jit_is_disabled() -> bool:
     return _disable_jit.value
 
 
+def runs_step_by_step() -> bool:
+    """Whether a debugging aid is on that goes through a program's jaxpr."""
+    return config.debug_nans.value or config.debug_infs.value or config.debug_key_reuse.value
+
+
 def checks_vma() -> bool:
     """Whether the types of values say on which mesh axes they vary."""
     return _check_vma.value

@@ -225,10 +225,12 @@ def with_slow_path_hook(
     jitted: JitFunction,
     around: Callable[[tuple], contextlib.AbstractContextManager],
     detour: Callable[[tuple], Detour | None] = lambda _: None,
+    other_slow_path: Callable[[tuple], Callable | None] = lambda _: None,
 ) -> JitFunction:
     """A copy of `jitted` whose calls run inside `around(args)` when they leave JAX's C++ dispatch.
 
-    Only such a call can compile. The others cost what they did before.
+    Only such a call can compile. The others cost what they did before. `other_slow_path(args)` may give one that
+    stands in for JAX's own.
     """
     state = jitted.__getstate__()
     slow_path = state["cache_miss"]
@@ -239,12 +241,17 @@ def with_slow_path_hook(
                 return found.function(*found.args), None, False
             args = tuple(found.args)
         with around(args):
-            return slow_path(*args)
+            return (other_slow_path(args) or slow_path)(*args)
 
     hooked = JitFunction.__new__(JitFunction)
     hooked.__setstate__({**state, "cache_miss": hooked_slow_path})
     vars(hooked).update(vars(jitted))
     return hooked
+
+
+def slow_path_of(compiled: jax.stages.Compiled) -> Callable:
+    """Runs it, and answers as the slow path of a `jax.jit` does, so that later calls stay in JAX's C++ dispatch."""
+    return compiled._executable.create_cpp_call(compiled._params).__getstate__()["cache_miss"]  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager

@@ -46,7 +46,8 @@ def _read_registry(size: int) -> dict[type, tuple]:
     return {held[start]: tuple(held[start + 2 : end]) for start, end in itertools.pairwise([*starts, len(held)])}
 
 
-def _registration(cls: type) -> tuple | None:
+def registration_of(cls: type) -> tuple | None:
+    """The two rules of the class, or the names of its fields."""
     if cls not in _found and is_node_class(cls):
         registered = _read_registry(len(gc.get_referents(default_registry)))
         if cls in registered:  # a plain namedtuple is a node without it
@@ -56,11 +57,11 @@ def _registration(cls: type) -> tuple | None:
 
 def rules_of(cls: type) -> tuple:
     """The functions that were registered to take its instances apart and to rebuild them, if there are any."""
-    return tuple(filter(callable, _registration(cls) or ()))
+    return tuple(filter(callable, registration_of(cls) or ()))
 
 
 def is_unregistered_namedtuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields") and _registration(cls) is None
+    return issubclass(cls, tuple) and hasattr(cls, "_fields") and registration_of(cls) is None
 
 
 def children_of(node: object) -> list[object]:
@@ -81,7 +82,7 @@ def unflatten_of(cls: type) -> Unflatten:
         return _BUILTINS[cls]
     if rules := rules_of(cls):
         return rules[1]
-    fields = _registration(cls)
+    fields = registration_of(cls)
     if fields is None:  # a plain namedtuple
         return lambda _, children: cls(*children)
     return lambda static, children: cls(**dict(zip(fields, (*children, *static))))

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import threading
+import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from jaxstable.diagnostics.disk_record import DiskRecord
 from jaxstable.diagnostics.switch_record import SwitchRecord
 from jaxstable.diagnostics.tables import Table, where
 from jaxstable.origins import Site
@@ -69,7 +71,9 @@ class Report:
     def __init__(self, is_of_switch: bool = False) -> None:
         self.compiles, self.seconds = 0, 0.0
         self._is_of_switch = is_of_switch
+        self._opened_at = time.perf_counter()  # set again when recording starts
         self._switch = SwitchRecord()
+        self._disk = DiskRecord()
         self._rows: dict[tuple[Site, bool], SiteTotals] = {}
         self._host_calls: collections.Counter[HostLines] = collections.Counter()
         self._lock = threading.Lock()
@@ -104,16 +108,22 @@ class Report:
             # One slow call is only the first call of a function that was compiled elsewhere.
             return sorted((row for row in self._rows.values() if row.slow_calls != 1), key=lambda row: -row.seconds)
 
+    def _storable_seconds(self) -> float:
+        """Of compiles that the disk cache could spare the next run. It does not keep single eager operations."""
+        return sum(row.seconds for row in self._sorted() if row.compiles and not row.advice.startswith(EAGER))
+
     def _title(self) -> str:
         title = f"{_compiles(self.compiles, 'XLA ')} in {self.seconds:.2f} s"
-        saved = self._switch.saved_compiles
+        saved, loaded = self._switch.saved_compiles, self._disk.loaded
+        if loaded:
+            title += f". Loaded {loaded} {'program' if loaded == 1 else 'programs'} from the disk cache"
         return f"saved {_compiles(saved)}. Left: {title}" if saved or self._is_of_switch else title
 
     def _tables(self) -> list[Table]:
         """The first is shown even if it is empty."""
         compiles = Table(self._title(), _HEADINGS, [row.cells() for row in self._sorted()], 2)
         on_host = Table(_HOST_TITLE, _HOST_HEADINGS, [step.cells() for step in self._host_steps()], 1)
-        return [compiles, *(table for table in (on_host, *self._switch.tables()) if table.rows)]
+        return [compiles, *(table for table in (on_host, *self._switch.tables(), self._disk.table()) if table.rows)]
 
     def __str__(self) -> str:
         return "\n\n".join(table.as_text() for table in self._tables())
@@ -131,7 +141,7 @@ class Report:
         ]
         steps = [step._asdict() for step in self._host_steps()]
         totals = {"version": 1, "compiles": self.compiles, "seconds": self.seconds}
-        return {**totals, "sites": sites, "host_steps": steps, **self._switch.as_json()}
+        return {**totals, "sites": sites, "host_steps": steps, **self._switch.as_json(), **self._disk.as_json()}
 
 
 def _compiles(count: int, kind: str = "") -> str:

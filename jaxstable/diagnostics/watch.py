@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jaxstable import origins
 from jaxstable.cache import attribution
-from jaxstable.cache.reasons import HostLines
+from jaxstable.cache.reasons import DiskEvents, HostLines
 from jaxstable.compat import events, frames, jits, traces
 from jaxstable.compat.classes import ClosedJaxpr
 from jaxstable.diagnostics import causes
@@ -36,6 +36,8 @@ class _Recorder:
                 self._listening.enter_context(jits.observing_slow_paths(self._around_dispatch))
                 HostLines.listener = self._on_host_call
                 self._listening.callback(setattr, HostLines, "listener", None)
+                DiskEvents.listener = self
+                self._listening.callback(setattr, DiskEvents, "listener", None)
             self._watches = {**self._watches, report: causes.Advisor(suggests_switch=not report._is_of_switch)}
 
     def remove(self, report: Report) -> None:
@@ -76,6 +78,14 @@ class _Recorder:
         for report in self._watches:
             report._switch.add_unwatched(origins.user_site(), function, reason)
 
+    def note_loaded_program(self) -> None:
+        for report in self._watches:
+            report._disk.add_loaded()
+
+    def note_not_stored(self, function: str, problem: str) -> None:
+        for report in self._watches:
+            report._disk.add_not_stored(origins.user_site(), function, problem)
+
     def _on_host_call(self, lines: HostLines) -> None:
         for report in self._watches:
             report._add_host_call(lines)
@@ -98,6 +108,7 @@ recorder = _Recorder()
 
 @contextlib.contextmanager
 def recording(report: Report) -> Iterator[Report]:
+    report._opened_at = time.perf_counter()
     recorder.add(report)
     try:
         yield report

@@ -38,9 +38,10 @@ class FlowPolicy(Policy):
     def executor(self, program: Program) -> Callable:
         if not self._is_host_mode and self._result_count < 2:
             return program.jitted
-        if HostExecutor not in program.variants:
-            program.variants[HostExecutor] = HostExecutor(program)
-        return program.variants[HostExecutor]
+        variant = HostExecutor, program.shelf is None  # only one that is made for a shelf numbers its parts for that
+        if variant not in program.variants:
+            program.variants[variant] = HostExecutor(program)
+        return program.variants[variant]
 
     def runs_eagerly(self, operands: Sequence[object]) -> bool:
         if self._is_host_mode and is_staged():

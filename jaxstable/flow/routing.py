@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxstable import errors, loading
+from jaxstable import loading
 from jaxstable.cache.entry import Invocation
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import HostLines
 from jaxstable.cache.runner import Runner
+from jaxstable.cache.verdicts import Foregone
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import trace_caches, traces
-from jaxstable.errors import ControlFlowError
 from jaxstable.programs import fresh
 
 if TYPE_CHECKING:
@@ -114,12 +114,13 @@ class FlowRunner(Runner):
         self._habits = self._habits or whole.Habits()
         trial = whole.WholeTrial(self.transform, self._habits)
         try:
-            compiled = self._compile(call, trial)
+            compiled = self._compile(call, trial, trial.verdict)
+        except Foregone as known:
+            return known.verdict._replace(snapshot=known.snapshot)
         except Exception as error:
-            is_from_function = isinstance(error, ControlFlowError) or any(error is each for each in trial.errors)
-            if errors.is_final(error) or not is_from_function:
+            if (failure := trial.failure(error)) is None:
                 raise
-            return trial.failure(error)
+            return failure
         return None if compiled is None else compiled.invocation
 
     def _route_to_host(self, failure: Failure) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from jaxstable import origins
+from jaxstable import errors, origins
 from jaxstable.capture import generators, values
 from jaxstable.capture.snapshot import Node, Snapshot
 from jaxstable.capture.sources import Source
@@ -53,8 +53,15 @@ class WholeTrial(FlowTrial):
         self._raises_after_writes = traced.raises_after_writes
         return super().staged(traced)
 
-    def failure(self, error: Exception) -> Failure:
+    def verdict(self, error: Exception) -> Failure | None:
+        failure = self.failure(error)
+        return failure._replace(snapshot=None) if failure is not None and failure.needs_host else None
+
+    def failure(self, error: Exception) -> Failure | None:
+        """None for an error that host steps would not mend."""
         reason, is_refusal = str(error).partition("\n")[0], isinstance(error, ControlFlowError)
+        if errors.is_final(error) or not (is_refusal or any(error is each for each in self.errors)):
+            return None
         if not is_refusal:
             reason = f"under a trace, this raises {type(error).__name__}: {reason}"
         site = (origins.sites_of(error) or [origins.user_site()])[-1]

@@ -45,12 +45,16 @@ def build_plan(snapshot: Snapshot, requirements: Requirements) -> Plan:
         source = sources.start(sources.KNOWN, ("cell of a callback", serial))
         known[source] = Identity(cell)
         checks.append(plan.HeldByProgram(source.then(CONTENTS), held))
-    checks += _NodeChecks(requirements).of_all([*snapshot.nodes, *requirements.formulas])
+    checks += checks_of([*snapshot.nodes, *requirements.formulas], requirements)
     checks += [
         plan.SameObject(node.source, Identity.weak(node.value)) for node in snapshot.nodes if node in snapshot.addressed
     ]
     checks += _distinct_objects(snapshot, requirements.updated)
     return Plan(tuple(checks), known)
+
+
+def checks_of(nodes: Sequence[Node], requirements: Requirements) -> Iterator[Check]:
+    return _NodeChecks(requirements).of_all(nodes)
 
 
 def _surroundings(snapshot: Snapshot, requirements: Requirements) -> Iterator[Check]:

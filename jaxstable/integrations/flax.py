@@ -64,6 +64,7 @@ class Flax(LibraryRule):
     stateless_package = "flax"
     has_transforms = True
     only_cleans_up = True
+    environment_prefixes = ("FLAX_",)
     flag_names = ("compact", "nowrap", "method_handler_wrapped", "hijax", "ref", "eager_sharding")
 
     def may_be_used_by(self, modules: Collection[str]) -> bool:

@@ -19,6 +19,7 @@ class Jaxtyping(LibraryRule):
     """Its settings decide only whether a mismatch raises."""
 
     stateless_package = "jaxtyping"
+    environment_prefixes = ("JAXTYPING_",)
 
     def only_checks_types(self, function: FunctionType) -> bool:
         return origins.module_name_of(function) == "jaxtyping._decorator"

@@ -116,6 +116,7 @@ class _Depth(threading.local):
     """How many of our own traces are running on this thread."""
 
     count = 0
+    retraced: set[object] | None = None  # see `retracing_wrappers`
 
 
 _depth = _Depth()
@@ -133,3 +134,20 @@ def watching_writes() -> Iterator[None]:
 def writes_are_watched() -> bool:
     """Whether a trace of ours is running, which will take back any tracer that is stored in the user's objects."""
     return _depth.count > 0
+
+
+@contextlib.contextmanager
+def retracing_wrappers() -> Iterator[None]:
+    """Inside the block, each entry of a nested wrapper is traced once more, so that its Python is seen to run."""
+    outer, _depth.retraced = _depth.retraced, set()
+    try:
+        yield
+    finally:
+        _depth.retraced = outer
+
+
+def must_retrace(entry: object) -> bool:
+    if _depth.retraced is None or entry in _depth.retraced:
+        return False
+    _depth.retraced.add(entry)
+    return True

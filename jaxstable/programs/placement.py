@@ -5,13 +5,13 @@ JAX would copy such an operand on every call, or refuse it, or run the whole cal
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxstable.compat import devices, traces
-from jaxstable.compat.classes import ArrayImpl, ClosedJaxpr, KeyArray
+from jaxstable.compat.classes import ArrayImpl, KeyArray
 from jaxstable.compat.devices import Devices
 
 _SPARE_COPIES = 16  # beyond those that one call needs
@@ -39,20 +39,23 @@ class Placement:
     """
 
     def __init__(
-        self, argument_count: int, embedded: Collection[int], fixed: Devices | None, pruned: ClosedJaxpr | None
+        self,
+        argument_count: int,
+        embedded: Collection[int],
+        fixed: Devices | None,
+        find_used: Callable[[], Collection[int]],
     ) -> None:
-        """`pruned` is the program's jaxpr, unless JAX keeps its unused arguments."""
-        self._pruned = pruned
+        self._find_used = find_used
         self._argument_count = argument_count
         self._embedded = embedded
-        self._fixed = fixed  # by the options, or by a mesh in the program
+        self.fixed = fixed  # by the options, or by a mesh in the program
         self._copies: dict[tuple[int, Devices, bool], _Copy] = {}
 
     def place(self, operands: Sequence[object]) -> Placed:
         count = self._argument_count
         if len(operands) == count or not traces.executes():
             return Placed(operands, False)
-        chosen = self._fixed or self._chosen_by_arguments(operands) or self._chosen_by_captured(operands)
+        chosen = self.fixed or self._chosen_by_arguments(operands) or self._chosen_by_captured(operands)
         target, is_committed = chosen or (devices.default_device(),), chosen is not None
         placed, has_moved = None, False
         for position in range(count, len(operands)):
@@ -67,14 +70,14 @@ class Placement:
 
     def _chosen_by_arguments(self, operands: Sequence[object]) -> Devices | None:
         for position in range(self._argument_count):
-            if (found := devices.committed_to(operands[position])) is not None and position in self._used:
+            if (found := devices.committed_to(operands[position])) is not None and position in self.used:
                 return found
         return None
 
     @functools.cached_property
-    def _used(self) -> Collection[int]:
-        """Finding them takes a pass over the jaxpr, which most programs never need."""
-        return range(self._argument_count) if self._pruned is None else devices.used_inputs(self._pruned)
+    def used(self) -> Collection[int]:
+        """The operands that JAX passes on. Finding them takes a pass over the jaxpr, which most programs never need."""
+        return self._find_used()
 
     def _chosen_by_captured(self, operands: Sequence[object]) -> Devices | None:
         if (found := devices.of_context()) is not None:

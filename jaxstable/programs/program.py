@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 from jax.sharding import Sharding
+from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
 from jaxstable.compat import config, devices, equations, error_kinds, jits, originals, traces, wide
@@ -54,10 +55,28 @@ class Signature(NamedTuple):
 
 
 class Observer(Protocol):
-    """Is told of each call of a program that may compile."""
+    """Is told of each call of a program that may compile, and of what the disk cache does about that."""
 
     def running_whole(self, operands: tuple) -> contextlib.AbstractContextManager: ...
     def running_part(self, operands: tuple) -> contextlib.AbstractContextManager: ...
+    def note_load(self) -> None: ...
+    def note_not_stored(self, problem: str) -> None: ...
+
+
+class Shelf(Protocol):
+    """Keeps the executables of one program for other processes. A part is known by its name, and the whole by None."""
+
+    def fetch(
+        self, part: Hashable, operands: Sequence[object], out_tree: PyTreeDef, compile_now: Callable[[], Compiled]
+    ) -> Compiled | None:
+        """The stored executable for such operands. Failing that it stores what `compile_now` gives, and gives None."""
+
+
+class Part(NamedTuple):
+    """A jitted function that runs a program, or some of it."""
+
+    run: JitFunction
+    compile: Callable[[Sequence[object]], Compiled]  # ahead of time, for such operands
 
 
 class Draft(NamedTuple):
@@ -79,6 +98,9 @@ class Program:
     It holds none of the caller's arrays, and serves one trace context and one set of argument types.
     """
 
+    is_loaded = False  # from disk, and so without a jaxpr
+    shelf: Shelf | None = None
+
     def __init__(self, name: str, draft: Draft, holes: Holes, observer: Observer) -> None:
         found = draft.fingerprint
         self.key = found.key
@@ -91,6 +113,7 @@ class Program:
         self.observer = observer
         self.name = name
         self.variants: dict[Hashable, Callable] = {}  # other ways to run it, each made by the first entry that needs it
+        self.schedule: object = None  # of its parts, as data, if the host runs them and they are stored
 
         body = _Body(draft, holes)
         operands = [*draft.operands, *self.scalar_inputs(found)]
@@ -98,17 +121,23 @@ class Program:
         jits.hide_own_frames()
         jits.name_inputs(function, jits.definition_of(draft.closed), _operand_names(draft.labels, len(operands)))
         jitted = originals.jit(function, **_jit_options(draft.signature, len(operands)))
-        self.jitted: JitFunction = jits.with_slow_path_hook(jitted, self._running, self._detour)
+        self._use(jitted)
         with same_on_every_process():
             self.jaxpr: ClosedJaxpr = self.jitted.trace(*operands).jaxpr
         body.finish(self.jaxpr)
         self.accepts = body.accepts
-        pruned = None if dict(self.signature.options).get("keep_unused") else self.jaxpr
-        self.placement = Placement(
-            self.signature.argument_count, self.signature.embedded, self._fixed_devices(), pruned
+        self.has_effects = bool(self.jaxpr.effects)
+        count = self.signature.argument_count
+        keeps_unused = dict(self.signature.options).get("keep_unused")
+        find_used = (
+            functools.partial(range, count) if keeps_unused else functools.partial(devices.used_inputs, self.jaxpr)
         )
+        self.placement = Placement(count, self.signature.embedded, self._fixed_devices(), find_used)
         self._body = body
         self._function = function
+
+    def _use(self, jitted: JitFunction) -> None:
+        self.jitted, self._compile = self._part(jitted, None, self.signature.out_tree, self._running, self._detour)
         self._inlining_threads: set[int] = set()
 
     def _fixed_devices(self) -> devices.Devices | None:
@@ -124,6 +153,9 @@ class Program:
 
     def run_placed(self, *operands: object) -> object:
         return self.jitted(*self.placement.place(operands).operands)
+
+    def precompile(self, *operands: object) -> None:
+        self._compile(self.placement.place(operands).operands)
 
     # What happens to a call that leaves JAX's C++ dispatch
 
@@ -178,11 +210,29 @@ class Program:
         by_hole = {hole: literal for hole, literal in zip(self.holes, found.literals) if hole is not None}
         return [fingerprint.literal_array(by_hole[hole]) for hole in range(len(by_hole))]
 
-    def jit_part(self, function: Callable) -> JitFunction:
-        """Jit a function that runs a part of this program."""
+    def jit_part(self, function: Callable, name: Hashable, out_tree: PyTreeDef) -> Part:
+        """Jit a function that runs a part of this program. The name must mean that part in every process."""
         function.__name__ = function.__qualname__ = self.name
         jitted = originals.jit(function, **self.signature.compiler_options())
-        return jits.with_slow_path_hook(jitted, self.observer.running_part)
+        return self._part(jitted, name, out_tree, self.observer.running_part, lambda _: None)
+
+    def _part(
+        self, jitted: JitFunction, name: Hashable, out_tree: PyTreeDef, around: Callable, detour: Callable
+    ) -> Part:
+        def compile_now(operands: Sequence[object]) -> Compiled:
+            return jitted.trace(*operands).lower().compile()
+
+        def stored(operands: Sequence[object]) -> Compiled | None:
+            if self.shelf is None or not traces.is_top_level():
+                return None
+            return self.shelf.fetch(name, operands, out_tree, lambda: compile_now(operands))
+
+        def stored_slow_path(operands: tuple) -> Callable | None:
+            found = stored(operands)
+            return None if found is None else jits.slow_path_of(found)
+
+        hooked = jits.with_slow_path_hook(jitted, around, detour, stored_slow_path)
+        return Part(hooked, lambda operands: stored(operands) or compile_now(operands))
 
 
 def _operand_names(labels: Sequence[str | None], count: int) -> list[str]:

@@ -14,6 +14,10 @@ class WrongProgram(ValueError):
     """
 
 
+class NotStored(WrongProgram):
+    """A program that was loaded from disk has no executable there for these operands, and no jaxpr to compile."""
+
+
 def same_on_every_process() -> contextlib.AbstractContextManager:
     """Collectives hang unless all processes compile the very same module, source locations included."""
     return config.without_source_locations() if jax.distributed.is_initialized() else contextlib.nullcontext()

@@ -4,5 +4,6 @@ install, replacements, jitted    the names that are swapped, and what stands in 
 calls, known                     tell calls apart by JAX's own key, and run them
 first_trace, as_jax, sharing     trace where JAX would, and share the program, and if possible the trace
 reading, state                   what a call reads, and the watch over it
+warm                             the same across processes, through the disk cache
 changes, following, inner        what happens when that changes after all. `notices` tells the user
 """

@@ -12,7 +12,7 @@ from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import config, jits, traces
 from jaxstable.diagnostics.watch import recorder
 from jaxstable.programs import fresh
-from jaxstable.programs.running import WrongProgram, same_on_every_process
+from jaxstable.programs.running import NotStored, WrongProgram, same_on_every_process
 from jaxstable.switch import changes
 from jaxstable.switch.as_jax import Plain
 from jaxstable.switch.first_trace import first_trace
@@ -94,9 +94,17 @@ class Calls:
             self._only = None
         try:
             return known.run(fun, plain, args, kwargs, leaves)
-        except WrongProgram:  # the key has left out a part of some argument's type
+        except NotStored:
             pass
-        return plain(*args, **kwargs)
+        except WrongProgram:  # the key has left out a part of some argument's type
+            return plain(*args, **kwargs)
+        return self._run_without(known, key, Call(fun, args, kwargs), plain, leaves)
+
+    def _run_without(self, loaded: Known, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
+        """The disk cache has no executable for these shardings."""
+        assert loaded.prepared is not None and loaded.prepared.recipe.loaded_from is not None
+        self._runner.refuse(loaded.prepared.recipe.loaded_from)
+        return self._run_first(key, call, plain, leaves)
 
     def _expect_only(self, structure: Hashable, key: Hashable) -> None:
         """A program refuses a call by an exception, which is too slow for calls that alternate."""
@@ -119,8 +127,11 @@ class Calls:
         )
         known = self._known[key] = OwnProgram(prepared, leaves)
         compiles_before = recorder.compiles_on_this_thread()
-        with attribution.after_trace(None if shared else program), same_on_every_process():
-            result = known.run(call.fun, plain, call.args, call.kwargs, leaves)
+        try:
+            with attribution.after_trace(None if shared else program), same_on_every_process():
+                result = known.run(call.fun, plain, call.args, call.kwargs, leaves)
+        except NotStored:
+            return self._run_without(known, key, call, plain, leaves)
         if recorder.compiles_on_this_thread() == compiles_before and not is_jaxs_hit:
             recorder.note_saved_compile()
         return result

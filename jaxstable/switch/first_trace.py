@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from jaxstable import origins
+from jaxstable import loading, origins, settings
 from jaxstable.cache import functions
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import released
@@ -24,9 +24,15 @@ def first_trace(runner: SharingRunner, call: Call, plain: Callable, leaves: Sequ
             notices.unwatched(runner, read.reason)
         return runner.trace(call, plain, leaves, None)
     suspects = [each for each in inner.suspects(read.snapshot) if not notices.are_known(runner, each.changes)]
-    prepared = (
-        _despite(suspects, runner, call, plain, leaves, read) if suspects else runner.trace(call, plain, leaves, read)
-    )
+    if suspects:
+        prepared = _despite(suspects, runner, call, plain, leaves, read)
+    elif settings.cache_dir() is None:
+        prepared = runner.trace(call, plain, leaves, read)
+    else:
+        with loading.modules():
+            from jaxstable.switch import warm
+
+        prepared = warm.load_or_trace(runner, call, plain, leaves, read)
     inner.remember(read.snapshot)
     return prepared
 

@@ -50,7 +50,7 @@ class OwnProgram(Known):
 
     def takes_only_arguments(self) -> bool:
         """Whether the program is just what JAX would have made."""
-        return not self._captured and not self.program.has_dropped_rules
+        return not self._captured and not self.program.has_dropped_rules and not self.program.is_loaded
 
     def run(self, fun: object, plain: Callable, args: tuple, kwargs: Keywords, leaves: Sequence[object]) -> Any:
         result = self._execute(*leaves, *self._captured)

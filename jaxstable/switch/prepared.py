@@ -20,6 +20,7 @@ class Recipe(NamedTuple):
     borrowed: Collection[int]  # among the captured operands, those that are the user's own arrays
     watch: Watch | None = None
     is_pure: bool = False  # see `Reading`
+    loaded_from: str | None = None  # see `Entry`
 
 
 class Prepared(NamedTuple):
@@ -31,9 +32,17 @@ class Prepared(NamedTuple):
 
     def computes_as(self, program: Program, captured: Sequence[Any]) -> bool:
         """Whether that program, with those operands after its arguments, gives what this does."""
-        if not program.is_like(self.recipe.program) or len(captured) != len(self.captured):
+        if not _are_alike(program, self.recipe.program) or len(captured) != len(self.captured):
             return False
         return all(map(_is_same_array, captured, self.captured))
+
+
+def _are_alike(first: Program, second: Program) -> bool:
+    if not first.is_loaded and not second.is_loaded:
+        return first.is_like(second)
+    from jaxstable.cache.disk import shelf
+
+    return shelf.digest_of(first) == shelf.digest_of(second)
 
 
 def _is_same_array(new: Any, old: Any) -> bool:

@@ -1,16 +1,12 @@
 """Finds what a call can read before JAX traces it, and whether another call could do without that trace."""
 
-import itertools
-import pathlib
 import weakref
 from collections.abc import Collection
 from typing import NamedTuple
 
-import jax
-
 from jaxstable import origins, settings
 from jaxstable.cache.compile import parameter_names_of
-from jaxstable.capture import kinds, objects, rules, walk, world
+from jaxstable.capture import kinds, rules, walk, world
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.switch.state import State
@@ -32,6 +28,7 @@ class Reading(NamedTuple):
     state: State
     # Whether a trace does nothing but compute from that state. JAX's would draw, print or write again.
     is_pure: bool
+    has_all_arguments: bool  # or else the walk has left out the stateful ones
 
 
 class Unreadable(NamedTuple):
@@ -40,12 +37,17 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-def read(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
+def walk_call(call: Call, transform: Transform, name: str) -> Snapshot:
     names, static = transform.parameter_names or parameter_names_of(call.fun), transform.static.keys_in(call)
+    hints = walk.Hints(may_overdraw=False)
+    return walk.snapshot_of_call(call, transform.usage, name, names, static, settings.max_walk(), hints)
+
+
+def read(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
+    static = transform.static.keys_in(call)
     try:
         walked = _without_stateful_arguments(call, static)
-        hints = walk.Hints(may_overdraw=False)
-        snapshot = walk.snapshot_of_call(walked, transform.usage, name, names, static, settings.max_walk(), hints)
+        snapshot = walk_call(walked, transform, name)
     except Exception as error:  # which JAX would never have met
         return Unreadable(f"looking at what it reads raised {error!r:.80}")
     if snapshot.must_inline or snapshot.obstacle:
@@ -54,7 +56,7 @@ def read(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
         return Unreadable(f"it uses `{drawing[0]}`, so that a new trace could give other values")
     has_effects = _may_reach_outside(snapshot) or any(node.written for node in snapshot.nodes)
 
-    return Reading(snapshot, State.of(snapshot, static), walked is call and not has_effects)
+    return Reading(snapshot, State.of(snapshot, static), walked is call and not has_effects, walked is call)
 
 
 def _gives_other_values(module: str) -> bool:
@@ -62,13 +64,9 @@ def _gives_other_values(module: str) -> bool:
 
 
 def _may_reach_outside(snapshot: Snapshot) -> bool:
-    """SciPy draws from generators of its own, and a path is a constant whose methods read files."""
-    if world.may_be_reached_by(snapshot) or "scipy" in map(origins.package_of, snapshot.library_modules):
-        return True
-    constants = jax.tree.leaves([node.value for node in snapshot.of_kind(Kind.CONSTANT)])
-    tables = (node.value for node in snapshot.of_kind(Kind.FLAT))
-    items = itertools.chain.from_iterable(objects.contents(table).values() for table in tables)
-    return any(issubclass(type(each), pathlib.PurePath) for each in itertools.chain(constants, items))
+    """SciPy draws from generators of its own."""
+    uses_scipy = "scipy" in map(origins.package_of, snapshot.library_modules)
+    return uses_scipy or world.may_be_reached_by(snapshot) or world.holds_a_path(snapshot)
 
 
 def _without_stateful_arguments(call: Call, static: Collection[int | str]) -> Call:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from jaxstable.cache import guarding, operands
 from jaxstable.cache.entry import Entry
+from jaxstable.cache.operands import Supplier
 from jaxstable.cache.runner import Runner
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call
@@ -57,6 +58,9 @@ class SharingRunner(Runner):
         is_fresh = self.has_gone_stale and not trusts_jax
         if (trace := as_jax.trace_call(self.transform, call, plain, len(leaves), read, is_fresh)) is None:
             return None
+        return self.prepare_trace(trace, call, leaves, read)
+
+    def prepare_trace(self, trace: Trace, call: Call, leaves: Sequence[object], read: Reading | None) -> Prepared:
         prepared = as_jax.prepare(self.function, self.transform, trace, call, leaves, read)
         if read is None or trace.has_drawn or any(map(values.is_tracer, prepared.captured)):
             return prepared
@@ -69,11 +73,7 @@ class SharingRunner(Runner):
         is_pure = read.is_pure and not program.callbacks
         is_reusable = trace.must_be_the_same is not None and has_fixed_metadata(trace.found.out_tree)
         may_share = is_pure and is_reusable and not program.rules
-        swappable, unused = [], []
-        if may_share:
-            swappable = operands.swappable_among(trace.untraced, snapshot, trace.fingerprint, trace.suppliers)
-        if may_share and not trace.must_be_the_same and not trace.fingerprint.has_sealed_arrays:
-            unused = _only_of_some_type(trace, snapshot, prepared.captured)
+        swappable, unused = arrays_of_any_value(trace, snapshot, prepared.captured) if may_share else ([], [])
         state = read.state.with_inputs({node.source for node in (*swappable, *unused)})
         held = [*_held_by_callbacks(program, snapshot), *_assigned(snapshot)]
         watch = Watch.of(state, held, arrays=[node.source for node in swappable])
@@ -81,7 +81,7 @@ class SharingRunner(Runner):
             recipe = prepared.recipe._replace(watch=watch, is_pure=is_pure)
             prepared = Prepared(recipe, prepared.captured, [node.value for node in swappable])
             if may_share:
-                self._share(prepared, trace, watch, snapshot)
+                self.share(prepared, trace.suppliers, trace.must_be_the_same or (), snapshot)
             return prepared
         # The trace has changed something that it reads, such as a table that it fills once. That stays frozen.
         after = self.read(call)
@@ -90,21 +90,23 @@ class SharingRunner(Runner):
         watch = Watch.of(read.state, ignored=[*held, *after.state.changes_since(read.state)])
         return prepared._replace(recipe=prepared.recipe._replace(watch=watch)) if watch.passes(call) else prepared
 
-    def _share(self, prepared: Prepared, trace: Trace, watch: Watch, snapshot: Snapshot) -> None:
+    def share(
+        self, prepared: Prepared, suppliers: Sequence[Supplier], must_be_the_same: Sequence[Node], snapshot: Snapshot
+    ) -> None:
         """Let any call with the same state do without a trace."""
+        program, watch = prepared.recipe.program, prepared.recipe.watch
+        assert watch is not None
         checks = list(watch.state.plan.checks)
-        checks += [
-            plan.SameObject(node.source, plan.Identity.weak(node.value)) for node in trace.must_be_the_same or ()
-        ]
+        checks += [plan.SameObject(node.source, plan.Identity.weak(node.value)) for node in must_be_the_same]
         # JAX's trace of a new function would see a patch such as `nn.relu = jnp.tanh`.
         checks += [plan.SameObject(source, plan.Identity.of(value)) for source, value in snapshot.trusted_names.items()]
-        if prepared.recipe.program.has_dropped_rules:
+        if program.has_dropped_rules or program.is_loaded:
             checks.append(plan.AtTopLevel())
         passed: list[plan.Operand] = [*watch.arrays, *map(plan.Stored, prepared.captured)]
-        for position, supplier in enumerate(trace.suppliers, len(watch.arrays)):
+        for position, supplier in enumerate(suppliers, len(watch.arrays)):
             if isinstance(supplier, Node):
                 passed[position] = supplier.source
-        shared, program = watch.state.plan._replace(checks=checks), prepared.recipe.program
+        shared = watch.state.plan._replace(checks=checks)
         self._admit(
             SharedEntry(
                 guard=generate(shared, passed),
@@ -116,11 +118,19 @@ class SharingRunner(Runner):
                 templates=(),
                 policy=None,
                 concrete_leaves=frozenset(),
-                stored_bytes=guarding.stored_bytes(shared, trace.suppliers),
+                stored_bytes=guarding.stored_bytes(shared, suppliers),
                 expected=None,
+                loaded_from=prepared.recipe.loaded_from,
                 recipe=prepared.recipe,
             )
         )
+
+
+def arrays_of_any_value(trace: Trace, snapshot: Snapshot, captured: Sequence[object]) -> tuple[list[Node], list[Node]]:
+    """The captured arrays that others of their types could replace: those that the program takes, and the rest."""
+    swappable = operands.swappable_among(trace.untraced, snapshot, trace.fingerprint, trace.suppliers)
+    is_all_seen = not trace.must_be_the_same and not trace.fingerprint.has_sealed_arrays
+    return swappable, _only_of_some_type(trace, snapshot, captured) if is_all_seen else []
 
 
 def _only_of_some_type(trace: Trace, snapshot: Snapshot, captured: Sequence[object]) -> list[Node]:

@@ -48,6 +48,16 @@ class TraceHistory:
             if values.differs(self.first_numbers.setdefault(node.source, node.value), node.value):
                 self.varying.add(node.source)
 
+    def learn_from(self, other: "TraceHistory") -> None:
+        """Take up what the traces of another process have shown."""
+        self.needed |= other.needed
+        self.varying |= other.varying
+        self.summands |= other.summands
+        self.hints.read |= other.hints.read
+        self.hints.lent |= other.hints.lent
+        self.hints.draws_from_remote |= other.hints.draws_from_remote
+        self.advances_state |= other.advances_state
+
     def callbacks_capture(self, top_level: bool) -> bool:
         return self.callbacks_capture_at_top_level if top_level else self.callbacks_capture_when_transformed
 

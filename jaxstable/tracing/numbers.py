@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxstable import origins
 from jaxstable.capture import sources, values
-from jaxstable.capture.snapshot import Kind, Node
+from jaxstable.capture.snapshot import Node
 from jaxstable.capture.sources import COMPUTED, LITERAL, Source
 from jaxstable.compat import functions, wide
 from jaxstable.compat.classes import Aval, ExactTracer, NumberTracer
@@ -59,8 +59,7 @@ class Ledger:
     def record(self, function: Callable, operands: tuple[Source, ...], value: object) -> Node:
         source = sources.start(COMPUTED, (function, *operands))
         if source not in self.formulas:
-            self.formulas[source] = Node(value, None, source.step, source, "")
-            self.formulas[source].kind = Kind.CONSTANT
+            self.formulas[source] = Node.of_formula(source, value)
         return self.formulas[source]
 
     def exact_value(self, node: Node, roots: frozenset[Node] | None = None) -> "HostNumber":

@@ -139,6 +139,14 @@ class Transform:
         """The options by the names that the user knows, for explaining a miss."""
         return {"the wrapper": self.name}
 
+    def lasting_key(self) -> Hashable:
+        """The `key` for the disk cache, where all the transforms of one class meet."""
+        return self.key
+
+    def own_objects(self) -> Sequence[object]:
+        """Those that its templates refer to, and that each process has its own of."""
+        return ()
+
     def decorator(self) -> Callable[[Callable], Callable]:
         """The public function with these options. A pickled wrapper names only that."""
         raise NotImplementedError

@@ -82,7 +82,7 @@ def _note_builtin(walk: Walk, demand: Demand) -> None:
             walk.namespace(user, GLOBALS).whole = True  # so that any write to them is seen
     # In these methods an address only tells objects apart, and the keys of a dict or set are never copied.
     if (value is id or value is hash) and caller not in ("__hash__", "__eq__", "__repr__"):
-        walk.sees_addresses = True
+        snapshot.sees_addresses = True
 
 
 def _finds_by_name(value: object) -> bool:

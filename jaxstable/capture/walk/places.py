@@ -13,7 +13,7 @@ _HAVE_ADDRESSES = (Kind.OBJECT, Kind.FLAT, Kind.FUNCTION, Kind.MODULE, Kind.ARRA
 
 def settle(walk: Walk, lent: Collection[Source]) -> None:
     snapshot = walk.snapshot
-    if walk.sees_addresses:
+    if snapshot.sees_addresses:
         _keep_addresses(snapshot)
     rebound = _link_writers(walk)
     if rebound:

@@ -48,7 +48,6 @@ class Walk:
         self.max_objects = max_objects
         self.queue: collections.deque[Demand] = collections.deque()
         self.named_by_user: set[str] = set()  # every name and string in the user's code
-        self.sees_addresses = False  # with `id` or `hash`
         self.opaque: list[Node] = []  # whose treatment is yet to be settled
         self.global_writes: list[tuple[Node, Node, Step]] = []  # function or module, namespace, and entry
         self._also_read = also_read

@@ -1,18 +1,21 @@
 """Cuts a jaxpr into segments, each of which runs up to the next branch that the host decides."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from jaxstable.compat import equations, primitives, traces
-from jaxstable.compat.classes import Atom, Equation, JitFunction, Literal, Var
+from jaxstable.compat.classes import Atom, Equation, Literal, Var
 from jaxstable.compat.equations import ShardMapParts
 from jaxstable.flow.lowering import devices
 from jaxstable.programs import jaxprs
 from jaxstable.programs.interpreter import Interpreter
+from jaxstable.programs.program import Part
 
 DISAGREEMENT = -1  # in place of the index of a branch, if the devices have different ones
 
@@ -62,9 +65,11 @@ class MeshLayout(NamedTuple):
 class Segments:
     """The segments of one jaxpr. Each is made when it is first reached, and arms that meet again share the rest."""
 
-    def __init__(self, whole: Run, layout: MeshLayout | None, jit: Callable[[Callable], JitFunction]) -> None:
+    def __init__(self, whole: Run, layout: MeshLayout | None, jit: Callable[[Callable, int, PyTreeDef], Part]) -> None:
+        """`jit` also takes the number of a segment, in the order in which they are made, and its result's tree."""
         self.layout = layout
         self.jit = jit
+        self.numbers = itertools.count()
         self._known: dict[Hashable, Segment] = {}
         self.first = Segment(self, [whole])
 
@@ -80,6 +85,10 @@ class Segments:
                 inside = Run(tuple(arm.eqns), tuple(arm.outvars), tuple(branch.outvars))
                 self._known[key] = Segment(self, [enter, inside, rest[0]._replace(eqns=rest[0].eqns[1:]), *rest[1:]])
         return self._known[key]
+
+
+def result_tree(output_count: int, is_last: bool) -> PyTreeDef:
+    return jax.tree.structure(((0,) * output_count, None if is_last else 0))
 
 
 class Segment:
@@ -100,7 +109,9 @@ class Segment:
         if (layout := segments.layout) is not None:
             in_specs, out_specs = (tuple(map(layout.spec, variables)) for variables in (self.inputs, self.outputs))
             function = layout.mapping.map(function, in_specs, (out_specs, PartitionSpec()))
-        self.run = segments.jit(lambda *inputs: function(*inputs))
+        self.number = next(segments.numbers)
+        tree = result_tree(len(self.outputs), is_last=self.branch is None)
+        self.run, self.compile = segments.jit(lambda *inputs: function(*inputs), self.number, tree)
 
     def _evaluate(self, *inputs: jax.Array) -> tuple[tuple, jax.Array | None]:
         layout, interpreter = self._segments.layout, Interpreter()

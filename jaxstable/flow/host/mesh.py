@@ -71,6 +71,12 @@ class _MeshPieces(PieceTransform):
         self._host = host
         self._final_specs = [spec for spec in jax.tree.leaves(host.wrapper.out_shardings) if spec is not INFER_SPECS]
 
+    def lasting_key(self) -> Hashable:
+        return self._host.wrapper.key
+
+    def own_objects(self) -> Sequence[object]:
+        return self._host, self._host.result_layout
+
     def captured_shardings(self, snapshot: Snapshot) -> dict[Node, Shardings]:
         held = (node for node in snapshot.of_kind(Kind.OBJECT) if type(node.value) is Block)
         return {node.children[ARRAY]: node.value.layout.spec for node in held if ARRAY in node.children}
@@ -237,7 +243,7 @@ class MeshHost(Host):
             raise eager.out_of_reach()
         name = world.name_of(function)
         if name not in self._single_calls:
-            self._single_calls[name] = self.new_runner(single_call.__code__, may_decline=False)
+            self._single_calls[name] = self.new_runner(single_call.__code__, blame=None)
         try:
             return self._single_calls[name].call(single_call)
         except WouldRaise as signal:

@@ -23,24 +23,22 @@ def executor(program: Program, operands: Sequence[object]) -> Callable:
     if len(positions) < 2:  # a NumPy array costs more than one float
         return program.jitted
     if positions not in program.variants:
-        program.variants[positions] = _packed(program, positions)
+        program.variants[positions] = _packed(program, positions, len(operands))
     return program.variants[positions]
 
 
-def _packed(program: Program, positions: Sequence[int]) -> Callable:
-    avals = program.jaxpr.in_avals
-    pick_floats, pick_others = picker(positions), picker([n for n in range(len(avals)) if n not in positions])
-    dtype = avals[positions[0]].dtype
+def _packed(program: Program, positions: tuple[int, ...], count: int) -> Callable:
+    pick_floats, pick_others = picker(positions), picker([n for n in range(count) if n not in positions])
+    aval = jax.typeof(0.0)
+    dtype = aval.dtype
 
     def unpacked(floats: jax.Array, *others: object) -> object:
         operands = list(others)
         for index, position in enumerate(positions):
-            operands.insert(
-                position, jaxprs.conform(jax.lax.index_in_dim(floats, index, keepdims=False), avals[position])
-            )
+            operands.insert(position, jaxprs.conform(jax.lax.index_in_dim(floats, index, keepdims=False), aval))
         return program.jitted(*operands)
 
-    jitted = program.jit_part(unpacked)
+    jitted = program.jit_part(unpacked, ("packed", positions), program.signature.out_tree).run
     latest: tuple[bytes, int, object] = b"", 0, None  # the floats, how often they have come in a row, and their array
 
     def run(*operands: object) -> object:

@@ -8,7 +8,7 @@ import enum
 import traceback
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -18,12 +18,13 @@ from jaxstable.cache.compile import Compiled
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import Reason
 from jaxstable.cache.runner import Runner
+from jaxstable.cache.verdicts import Foregone
 from jaxstable.capture import values
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Snapshot
 from jaxstable.compat import config, error_kinds, trace_caches
 from jaxstable.errors import ControlFlowError
-from jaxstable.flow.host import exactness, packing
+from jaxstable.flow.host import exactness, excerpts, packing
 from jaxstable.flow.policy import FlowPolicy
 from jaxstable.flow.regions.function import TracedFunction
 from jaxstable.flow.staging import FlowTrial
@@ -70,11 +71,11 @@ class Failure(NamedTuple):
     """Why a piece is closed. Unlike the error, it keeps nothing of the trace alive."""
 
     reason: str  # empty if the steps are plain Python
-    frames: Sequence[traceback.FrameSummary]
+    step: int | None = None  # among those of the piece, the one that was running
 
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        return cls(str(error).partition("\n")[0], traceback.extract_tb(error.__traceback__))
+
+# Finds that step, from the traceback of an error.
+Blame: TypeAlias = Callable[[Sequence[traceback.FrameSummary]], int | None]
 
 
 class PieceTransform(Flow):
@@ -131,6 +132,10 @@ class PieceTrial(FlowTrial):
         self.operations = [(eqn.primitive, *(atom.aval for atom in eqn.invars)) for eqn in eqns]
 
 
+def _is_ours(error: Exception) -> bool:
+    return isinstance(error, ControlFlowError) or error_kinds.is_about_a_tracer(error)
+
+
 def _refusal(problem: str, remedy: str) -> ControlFlowError:
     return ControlFlowError(f"{problem}. {remedy}")
 
@@ -168,6 +173,11 @@ class _PieceCache(FunctionCache):
         self.reason = reason
         self._on_miss(reason)
 
+    def note_not_stored(self, problem: str | None) -> None:
+        if problem is not None and self.reason is not None:
+            super().note_not_stored(excerpts.without_our_names(problem))
+            self._on_miss(self.reason)
+
 
 class PieceRunner(Runner):
     """Its `call` gives the outputs, or `Declined`. Once it is closed, it serves only the entries that it has."""
@@ -175,12 +185,14 @@ class PieceRunner(Runner):
     site: "Site | None" = None  # if this is the first piece that it tries
 
     def __init__(
-        self, code: types.CodeType, transform: PieceTransform, on_miss: Callable[[Reason], None], may_decline: bool
+        self, code: types.CodeType, transform: PieceTransform, on_miss: Callable[[Reason], None], blame: Blame | None
     ) -> None:
+        """Without `blame`, there is no shorter piece, and so this one may not decline."""
         super().__init__(_PieceCache(code, on_miss), transform)
         self.function.runners[()] = self
         self.failure: Failure | None = None  # why it is closed
-        self._may_decline = may_decline
+        self._blame = blame
+        self._may_decline = blame is not None
         self._error_count = 0
 
     def reset(self) -> None:
@@ -219,7 +231,10 @@ class PieceRunner(Runner):
         trial = self.transform.trial()
         assert isinstance(trial, PieceTrial)
         try:
-            compiled = self._compile(call, trial)
+            compiled = self._compile(call, trial, self._verdict if self._may_decline else None)
+        except Foregone as known:
+            self.failure = known.verdict
+            return Declined.FOR_GOOD
         except Exception as error:
             if errors.is_final(error) or not self._may_decline:
                 raise
@@ -230,15 +245,21 @@ class PieceRunner(Runner):
             self._weigh(compiled, trial.operations)
         return self._run(call, compiled.invocation, was_traced=True)
 
-    def close(self, failure: Exception) -> Declined:
-        self.failure = Failure.of(failure)
+    def close(self, error: Exception) -> Declined:
+        self.failure = self._failure(error)
         return Declined.FOR_GOOD
+
+    def _failure(self, error: Exception) -> Failure:
+        step = self._blame and self._blame(traceback.extract_tb(error.__traceback__))
+        return Failure(str(error).partition("\n")[0], step)
+
+    def _verdict(self, error: Exception) -> Failure | None:
+        return self._failure(error) if _is_ours(error) and not errors.is_final(error) else None
 
     def _after_error(self, error: Exception) -> Declined:
         """Bad input must not cost the piece its place."""
         self._error_count += 1
-        is_ours = isinstance(error, ControlFlowError) or error_kinds.is_about_a_tracer(error)
-        return self.close(error) if is_ours or self._error_count >= _MAX_ERRORS else Declined.FOR_NOW
+        return self.close(error) if _is_ours(error) or self._error_count >= _MAX_ERRORS else Declined.FOR_NOW
 
     # Pieces that keep missing
 
@@ -254,7 +275,8 @@ class PieceRunner(Runner):
         self._facts = compiled.facts
         self._operations.update(operations)
         hits, retraces, compiles = self.function.info()
-        if hits >= _HEALTHY_HITS_PER_MISS * (retraces + compiles):
+        loads = self.function.counts.loads  # are misses here, so that a warm process cuts it where a cold one did
+        if hits - loads >= _HEALTHY_HITS_PER_MISS * (retraces + compiles + loads):
             return
         allowed = _PROGRAMS_FOR_ONE_VALUE if compiled.is_new_program else _RETRACES_FOR_ONE_VALUE
         restless = [label for label, count in self._changes.most_common() if count >= allowed]
@@ -263,7 +285,7 @@ class PieceRunner(Runner):
             self.close(_refusal(f"{name} keeps changing, and Python needs its value", "Keep it in a JAX array."))
             if not compiled.is_new_program:  # its entries will hardly match again, and would slow each call
                 self.function.clear()
-        elif compiles >= _PROGRAMS_BEFORE_WEIGHING and not labels:
+        elif compiles + loads >= _PROGRAMS_BEFORE_WEIGHING and not labels:
             cost = max(_OPERATIONS_PER_PROGRAM, len(operations) / _EQUATIONS_PER_OPERATION)
             self._runs_new_shapes_eagerly |= new_operations < cost or compiles >= _MAX_PROGRAMS
 

@@ -19,7 +19,7 @@ from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.values import read_scalar
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.flow.host import excerpts, form
-from jaxstable.flow.host.pieces import PieceRunner, PieceTransform
+from jaxstable.flow.host.pieces import Blame, PieceRunner, PieceTransform
 from jaxstable.flow.host.sites import Site
 from jaxstable.flow.host.steps import HOST
 from jaxstable.flow.runtime.calls import TAKE_A_FUNCTION
@@ -159,13 +159,14 @@ class Host:
 
     # For the sites
 
-    def new_runner(self, code: CodeType, may_decline: bool = True) -> PieceRunner:
-        runner = PieceRunner(code, self.transform, self._note_miss, may_decline)
+    def new_runner(self, code: CodeType, blame: Blame | None) -> PieceRunner:
+        runner = PieceRunner(code, self.transform, self._note_miss, blame)
         self._runners.append(runner)
         return runner
 
     def _note_miss(self, reason: Reason) -> None:
-        self._function.counts.note_piece(reason.compiled)
+        if not reason.is_loaded:
+            self._function.counts.note_piece(reason.compiled)
         facts = {key: fact._replace(label=excerpts.without_our_names(fact.label)) for key, fact in reason.facts.items()}
         self._function.reason = reason._replace(name=f"A piece of {reason.name}", facts=facts, obstacle=None)
 

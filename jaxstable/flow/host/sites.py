@@ -2,9 +2,11 @@
 
 import ast
 import dataclasses
+import functools
 import itertools
 import re
 import threading
+import traceback
 from collections.abc import Callable, Container, Sequence
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -140,7 +142,8 @@ class Site:
 
     def _new_piece(self, stop: int, names: Sequence[str], bound: Container[str]) -> _Piece:
         code, inputs, outputs = excerpts.make(self._form, self._start, stop, bound)
-        runner = self._host.new_runner(code)
+        steps = self._start.sequence.steps[self._start.position : stop]
+        runner = self._host.new_runner(code, functools.partial(_raised_at, code, steps))
         read, assigned = ([names.index(name) for name in each] for each in (inputs, outputs))
         layout = FrameLayout(read, assigned[0] if len(assigned) == 1 else assigned, stop)
         return _Piece(runner.call, code, picker(read), layout, runner)
@@ -150,8 +153,8 @@ class Site:
         failure, first = piece.runner.failure, self._start.position
         assert failure is not None
         steps = self._start.sequence.steps[first : piece.layout.stop]
-        blamed = _raised_at(failure, piece.code, steps) if failure.reason else 0
-        if blamed is None:
+        blamed = failure.step if failure.reason else 0
+        if blamed is None or blamed >= len(steps):
             blamed = _first_to_name(failure, steps)
         if blamed is None:
             blamed = len(steps) // 2
@@ -159,7 +162,7 @@ class Site:
             blamed = min(blamed, excerpts.exit_among(steps) or blamed)
         if not blamed and failure.reason:
             self._note(excerpts.without_our_names(failure.reason))
-        piece.runner.failure = Failure("", ())  # in case it is still the last, and is asked again
+        piece.runner.failure = Failure("")  # in case it is still the last, and is asked again
         return first + blamed
 
     def _note(self, reason: str) -> None:
@@ -173,10 +176,10 @@ def _has_done_nothing(error: Exception) -> bool:
     return is_refusal or (isinstance(error, ValueError) and error_kinds.is_device_mismatch(error))
 
 
-def _raised_at(failure: Failure, code: CodeType, steps: Sequence[Step]) -> int | None:
+def _raised_at(code: CodeType, steps: Sequence[Step], frames: Sequence[traceback.FrameSummary]) -> int | None:
     """The innermost step around the instruction of the piece that was running."""
     own = code.co_filename, code.co_name
-    entry = next((each for each in failure.frames if (each.filename, each.name) == own), None)
+    entry = next((each for each in frames if (each.filename, each.name) == own), None)
     if entry is None or entry.colno is None:
         return None
     span = (entry.lineno, entry.colno), (entry.end_lineno, entry.end_colno)

@@ -13,6 +13,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from jaxstable.capture import rules
+from jaxstable.capture.bytecode import nested_code
 from jaxstable.flow.rewrite import syntax
 from jaxstable.flow.session import RUNTIME
 
@@ -23,12 +24,6 @@ class Definition(NamedTuple):
     node: ast.FunctionDef | ast.Lambda
     class_name: str | None  # decides how private names are mangled
     file: "SourceFile"
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from nested_code(inner)
 
 
 def future_flags(code: CodeType) -> int:

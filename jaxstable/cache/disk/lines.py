@@ -1,0 +1,45 @@
+"""Names a line by the instruction on it, so that a stored message has today's line number in it."""
+
+import re
+import types
+from typing import NamedTuple
+
+from jaxstable import origins
+from jaxstable.capture import bytecode
+from jaxstable.capture.snapshot import Kind, Snapshot
+
+_DEFINITION = -1  # in place of an offset, for the first line of the code
+
+
+class Place(NamedTuple):
+    """One instruction."""
+
+    code: int  # its position in `Lines.codes`
+    offset: int
+
+
+class Lines:
+    """The code of one snapshot. Another with the same key has the same instructions, wherever they stand."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        functions = (node.value for node in snapshot.of_kind(Kind.FUNCTION, Kind.KNOWN))
+        own = [each for each in functions if type(each) is types.FunctionType and not origins.is_trusted_function(each)]
+        self.codes = [code for function in own for code in bytecode.nested_code(function.__code__)]
+
+    def place_of(self, filename: str, line: int) -> Place | None:
+        in_file = [(number, code) for number, code in enumerate(self.codes) if code.co_filename == filename]
+        for number, code in in_file:
+            for start, _, found in code.co_lines():
+                if found == line and line != code.co_firstlineno:
+                    return Place(number, start)
+        return next((Place(number, _DEFINITION) for number, code in in_file if code.co_firstlineno == line), None)
+
+    def line_at(self, place: Place) -> tuple[str, int]:
+        code = self.codes[place.code]
+        lines = (line for start, end, line in code.co_lines() if start <= place.offset < end)
+        return code.co_filename, next(lines, None) or code.co_firstlineno
+
+    def mentions(self) -> re.Pattern:
+        """Finds `file:line` for the user's files, and has a group for each of the two."""
+        files = {origins.user_site().filename, *(code.co_filename for code in self.codes)}
+        return re.compile(rf"({'|'.join(map(re.escape, sorted(files, key=len, reverse=True)))}):(\d+)")

@@ -1,0 +1,75 @@
+"""The executables of one program. Each is stored under the program's own digest, so any entry can lead to it."""
+
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
+
+from jaxstable.cache.disk import machine, records
+from jaxstable.cache.disk.encoding import Encoder, digest
+from jaxstable.cache.disk.records import NotStorable, Records
+from jaxstable.compat import executables
+from jaxstable.programs.program import Observer, Program, Signature
+
+
+def digest_of(program: Program) -> str:
+    """Equal for programs that compute the same from the same operands. If that cannot be told, it equals no other."""
+    if isinstance(program.shelf, DiskShelf):
+        return program.shelf.program_digest
+    encoder = Encoder()
+    literals = [value if hole is None else hole for hole, value in zip(program.holes, program.literal_values)]
+    text = encoder.text((program.key, literals))
+    return digest(text if encoder.problem is None and not program.callbacks else uuid.uuid4().hex)
+
+
+class DiskShelf:
+    """Does nothing until it `is_open`, which it is once an entry for its program has been stored or loaded."""
+
+    def __init__(
+        self, on_disk: Records, program_digest: str, name: str, signature: Signature, observer: Observer
+    ) -> None:
+        self.is_open = False
+        self.records = on_disk
+        self.program_digest = program_digest
+        self._options = name, signature.in_shardings, signature.out_shardings, signature.donated, signature.options
+        self._observer = observer
+        self._ready: dict[str, Compiled] = {}  # by key. JAX asks again for each new kind of operand
+
+    def fetch(
+        self, part: Hashable, operands: Sequence[object], out_tree: PyTreeDef, compile_now: Callable[[], Compiled]
+    ) -> Compiled | None:
+        key = self._key(part, operands) if self.is_open and records.current() is self.records else None
+        if key is None:
+            return None
+        if key in self._ready:
+            return self._ready[key]
+        with records.forgiving():  # what cannot be loaded is made again
+            if (saved := self.records.read(key, "executable")) is not None:
+                self._ready[key] = executables.load(saved, len(operands), out_tree)
+                self._observer.note_load()
+                return self._ready[key]
+        self._store(key, compile_now)
+        return None
+
+    def _key(self, part: Hashable, operands: Sequence[object]) -> str | None:
+        encoder = Encoder()
+        try:
+            placed = [(jax.typeof(operand), executables.placement_of(operand)) for operand in operands]
+        except (TypeError, OverflowError):  # JAX has the words for that
+            return None
+        text = encoder.text((self.program_digest, self._options, part, placed, machine.describe(encoder)))
+        return digest(text) if encoder.problem is None else None
+
+    def _store(self, key: str, compile_now: Callable[[], Compiled]) -> None:
+        try:
+            compiled = compile_now()
+        except Exception:  # the call itself will raise it
+            return
+        try:
+            if executables.holds_python_objects(compiled):
+                raise NotStorable("its executable calls back into Python")
+            self.records.write(key, "executable", executables.save(compiled))
+        except Exception as error:
+            self._observer.note_not_stored(records.why_not(error))

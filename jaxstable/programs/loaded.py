@@ -1,0 +1,62 @@
+"""A program that another process has made. It has the executables that are on disk, and no jaxpr."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxstable.compat import config, originals
+from jaxstable.compat.classes import Aval
+from jaxstable.compat.devices import Devices
+from jaxstable.programs.placement import Placement
+from jaxstable.programs.program import Observer, Program, Shelf, Signature
+from jaxstable.programs.running import NotStored
+
+
+class Description(NamedTuple):
+    """What a caller needs to know of a program, as data."""
+
+    name: str
+    signature: Signature
+    argument_types: tuple[Aval, ...]  # that it checks
+    has_dropped_rules: bool
+    fixed_devices: Devices | None
+    used: frozenset[int]
+    schedule: object
+
+    @classmethod
+    def of(cls, program: Program) -> "Description":
+        assert program.accepts is not None
+        return cls(
+            program.name,
+            program.signature._replace(context=()),
+            program.accepts[1:],
+            program.has_dropped_rules,
+            program.placement.fixed,
+            frozenset(program.placement.used),
+            program.schedule,
+        )
+
+
+def no_jaxpr() -> Callable:
+    """A new function to jit in place of one that would need the jaxpr."""
+
+    def refuse(*operands: object) -> None:
+        raise NotStored
+
+    return refuse
+
+
+class LoadedProgram(Program):
+    """It serves direct calls in the present trace context. Where it would be traced, it raises `NotStored`."""
+
+    is_loaded = True
+
+    def __init__(self, description: Description, shelf: Shelf, observer: Observer) -> None:
+        self.name, signature, argument_types, self.has_dropped_rules, fixed, used, self.schedule = description
+        self.signature = signature._replace(context=config.trace_context(), inlines_when_staged=False)
+        self.accepts = self.signature.context, *argument_types
+        self.callbacks, self.rules, self.has_effects = [], [], False
+        self.shelf, self.observer, self.variants = shelf, observer, {}
+        self.placement = Placement(signature.argument_count, signature.embedded, fixed, lambda: used)
+        function = no_jaxpr()
+        function.__name__ = function.__qualname__ = self.name
+        self._use(originals.jit(function, donate_argnums=signature.donated))
