@@ -87,6 +87,8 @@ class FunctionCache:
     def __init__(self, code: types.CodeType | None, owner: type | None) -> None:
         self.name = code.co_name if code else getattr(owner, "__name__", "function")
         self.title = f"{owner.__name__}.{self.name}" if owner and code else self.name
+        self.bytecode = code.co_code if code else b""
+        self.has_prefetched = False  # from the disk cache
         self.runners: dict[tuple, Runner] = {}
         self.programs = ProgramCollection()
         self._reset_records()

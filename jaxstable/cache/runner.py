@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxstable import loading
+from jaxstable import loading, settings
 from jaxstable.cache import attribution, functions, relocation, store, table
 from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
@@ -227,6 +227,7 @@ class Runner:
         """None if the call must run inline. With `verdict_of`, it may raise `Foregone`."""
         if config.jit_is_disabled():
             return None
+        self.prefetch()
         if (compiled := self._get_compiler().compile(call, trial, self.refused, verdict_of)) is None:
             return None
         entry = compiled.invocation.entry
@@ -242,6 +243,13 @@ class Runner:
         if compiled.compared_table is not None:
             self.function.note_compared_table(compiled.compared_table)
         return compiled
+
+    def prefetch(self) -> None:
+        if not self.function.has_prefetched and settings.cache_dir() is not None:
+            with loading.modules():
+                from jaxstable.cache.disk import prefetch
+
+            prefetch.start(self.function)
 
     def _get_compiler(self) -> "Compiler":
         if self._compiler is None:

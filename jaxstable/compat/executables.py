@@ -23,6 +23,7 @@ class Saved(NamedTuple):
     data: bytes
     platform: str
     device_ids: Sequence[int]
+    operand_count: int
 
 
 def holds_python_objects(compiled: Compiled) -> bool:
@@ -33,17 +34,22 @@ def holds_python_objects(compiled: Compiled) -> bool:
 
 def save(compiled: Compiled) -> Saved:
     devices = list(compiled._executable._unloaded_executable.device_list)  # type: ignore[attr-defined]
-    data, _, _ = serialize_executable.serialize(compiled)
-    return Saved(data, devices[0].platform, [device.id for device in devices])
+    data, in_tree, _ = serialize_executable.serialize(compiled)
+    return Saved(data, devices[0].platform, [device.id for device in devices], in_tree.num_leaves)
 
 
-def load(saved: Saved, operand_count: int, out_tree: PyTreeDef) -> Compiled:
+def load(saved: Saved) -> Compiled:
+    """It cannot be called until it has been through `with_out_tree`."""
     # Lowering would have done this. Without it, the first call into LAPACK ends the process.
     if saved.platform == "cpu" and b"lapack_" in saved.data:
         linalg.initialize_lapack()
     devices = [device_of(saved.platform, number) for number in saved.device_ids]
-    in_tree = jax.tree.structure(((0,) * operand_count, {}))
-    return serialize_executable.deserialize_and_load(saved.data, in_tree, out_tree, devices[0].client, devices)
+    in_tree = jax.tree.structure(((0,) * saved.operand_count, {}))
+    return serialize_executable.deserialize_and_load(saved.data, in_tree, None, devices[0].client, devices)
+
+
+def with_out_tree(loaded: Compiled, out_tree: PyTreeDef) -> Compiled:
+    return Compiled(loaded._executable, loaded._params.const_args, loaded.args_info, out_tree, loaded._no_kwargs)
 
 
 def device_of(platform: str, number: int) -> Any:
@@ -71,7 +77,8 @@ def compiler_identity() -> tuple:
         topology = xla_client.get_topology_for_devices(devices).fingerprint()
     except jax.errors.JaxRuntimeError:  # a plugin need not describe one
         topology = None
-    return jaxlib.__version__, devices, topology, compiler.get_compile_options(1, 1).SerializeAsString()
+    kinds = [(device.client.platform_version, device.platform, device.device_kind, device.id) for device in devices]
+    return jaxlib.__version__, kinds, topology, compiler.get_compile_options(1, 1).SerializeAsString()
 
 
 def name_of_key_kind(value: object) -> str | None:

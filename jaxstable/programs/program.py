@@ -55,12 +55,10 @@ class Signature(NamedTuple):
 
 
 class Observer(Protocol):
-    """Is told of each call of a program that may compile, and of what the disk cache does about that."""
+    """Is told of each call of a program that may compile."""
 
     def running_whole(self, operands: tuple) -> contextlib.AbstractContextManager: ...
     def running_part(self, operands: tuple) -> contextlib.AbstractContextManager: ...
-    def note_load(self) -> None: ...
-    def note_not_stored(self, problem: str) -> None: ...
 
 
 class Shelf(Protocol):

@@ -17,6 +17,7 @@ from jaxstable.switch.sharing import SharingRunner
 @released()
 def first_trace(runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence[object]) -> Prepared | None:
     """None if only JAX can run the call."""
+    runner.prefetch()
     read = runner.read(call)
     if isinstance(read, Unreadable):
         code, _ = functions.identify(call.fun)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxstable import origins
 from jaxstable.cache.disk import definitions
+from jaxstable.cache.disk.folder import digest
 from jaxstable.capture import objects, values
 from jaxstable.capture.sources import Source
 from jaxstable.compat import devices, executables, pytrees
@@ -22,10 +23,6 @@ from jaxstable.programs.fingerprint import FixedRule
 
 _SPELLED_BY_REPR = frozenset({bool, int, str, bytes, range, type(None), type(...), type(NotImplemented)})
 _MAX_KEPT_LENGTH = 64  # longer text is replaced by its digest
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
 class Encoder:

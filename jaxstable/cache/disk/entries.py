@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jaxstable.cache import operands
-from jaxstable.cache.disk.encoding import Encoder, digest
+from jaxstable.cache.disk.encoding import Encoder
+from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.pickling import WithLines
 from jaxstable.cache.disk.visit import Visit
 from jaxstable.cache.entry import Expected

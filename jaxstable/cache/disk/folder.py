@@ -22,6 +22,11 @@ _OWN_NAME = re.compile(r"[0-9a-f]{64}\.[a-z]+(\.\w+\.partial)?")
 _SCANS_PER_LIMIT = 16  # so that processes which write side by side notice each other
 
 
+def digest(text: str) -> str:
+    """A key, as the names of the files start with."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
 class Folder:
     """Maps names to bytes. An error of the file system only makes it forgetful."""
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from jaxstable import origins
 from jaxstable.cache.disk import sets
-from jaxstable.cache.disk.encoding import Encoder, digest
+from jaxstable.cache.disk.encoding import Encoder
+from jaxstable.cache.disk.folder import digest
 from jaxstable.capture import generators, keys, layouts, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import LITERAL, Source

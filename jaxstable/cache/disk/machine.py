@@ -9,7 +9,6 @@ import sys
 import jax
 
 from jaxstable.cache.disk import folder
-from jaxstable.cache.disk.encoding import Encoder
 from jaxstable.capture import rules
 from jaxstable.compat import config, devices, executables
 
@@ -21,7 +20,12 @@ _WITHOUT_EFFECT = (
 )  # fmt: skip
 
 
-def describe(encoder: Encoder) -> str:
+def context() -> tuple:
+    """The settings of this thread that are no plain values."""
+    return config.trace_context(), devices.of_context()
+
+
+def describe() -> str:
     """Settings can change at any time, so this is made anew for each miss."""
     prefixes = (*_VARIABLES, *(prefix for library in rules.libraries for prefix in library.environment_prefixes))
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
@@ -29,8 +33,7 @@ def describe(encoder: Encoder) -> str:
     chosen = sorted((name, str(value)) for name, value in settings.items() if _may_have_effect(name))
     python = sys.version, sys.flags.optimize
     versions = folder.FORMAT, jax.__version__
-    context = config.trace_context(), devices.of_context()
-    return encoder.text((python, versions, _cpu(), executables.compiler_identity(), chosen, context))
+    return folder.digest(repr((python, versions, _cpu(), executables.compiler_identity(), chosen)))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from jaxstable import origins, settings
-from jaxstable.cache.disk.encoding import digest
+from jaxstable.cache.disk.folder import digest
 
 _MAX_READ_BYTES = 1 << 22  # a larger file is a native library, for which its size and the package's version must do
 _NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)

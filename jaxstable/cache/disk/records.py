@@ -11,8 +11,7 @@ from typing import Any
 import jax
 
 from jaxstable.cache.disk import folder, packages
-from jaxstable.cache.disk.encoding import digest
-from jaxstable.cache.disk.folder import Folder
+from jaxstable.cache.disk.folder import Folder, digest
 from jaxstable.compat import config
 
 _KEY_SIZE = 64

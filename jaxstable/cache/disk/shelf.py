@@ -7,11 +7,13 @@ import jax
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
-from jaxstable.cache.disk import machine, records
-from jaxstable.cache.disk.encoding import Encoder, digest
+from jaxstable.cache.attribution import ProgramObserver
+from jaxstable.cache.disk import machine, prefetch, records
+from jaxstable.cache.disk.encoding import Encoder
+from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.records import NotStorable, Records
 from jaxstable.compat import executables
-from jaxstable.programs.program import Observer, Program, Signature
+from jaxstable.programs.program import Program, Signature
 
 
 def digest_of(program: Program) -> str:
@@ -28,7 +30,7 @@ class DiskShelf:
     """Does nothing until it `is_open`, which it is once an entry for its program has been stored or loaded."""
 
     def __init__(
-        self, on_disk: Records, program_digest: str, name: str, signature: Signature, observer: Observer
+        self, on_disk: Records, program_digest: str, name: str, signature: Signature, observer: ProgramObserver
     ) -> None:
         self.is_open = False
         self.records = on_disk
@@ -46,12 +48,16 @@ class DiskShelf:
         if key in self._ready:
             return self._ready[key]
         with records.forgiving():  # what cannot be loaded is made again
-            if (saved := self.records.read(key, "executable")) is not None:
-                self._ready[key] = executables.load(saved, len(operands), out_tree)
+            if (loaded := prefetch.settle(self._observer.function, key, self.records) or self._load(key)) is not None:
+                self._ready[key] = executables.with_out_tree(loaded, out_tree)
                 self._observer.note_load()
                 return self._ready[key]
         self._store(key, compile_now)
         return None
+
+    def _load(self, key: str) -> Compiled | None:
+        saved = self.records.read(key, "executable")
+        return None if saved is None else executables.load(saved)
 
     def _key(self, part: Hashable, operands: Sequence[object]) -> str | None:
         encoder = Encoder()
@@ -59,7 +65,7 @@ class DiskShelf:
             placed = [(jax.typeof(operand), executables.placement_of(operand)) for operand in operands]
         except (TypeError, OverflowError):  # JAX has the words for that
             return None
-        text = encoder.text((self.program_digest, self._options, part, placed, machine.describe(encoder)))
+        text = encoder.text((self.program_digest, self._options, part, placed, machine.describe(), machine.context()))
         return digest(text) if encoder.problem is None else None
 
     def _store(self, key: str, compile_now: Callable[[], Compiled]) -> None:

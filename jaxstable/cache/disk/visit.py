@@ -6,11 +6,12 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Collection, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jaxstable.cache.attribution import ProgramObserver
 from jaxstable.cache.disk import keys, machine, pickling, records, shelf
-from jaxstable.cache.disk.encoding import Encoder, digest
+from jaxstable.cache.disk.encoding import Encoder
+from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.keys import Outline, Recipe
 from jaxstable.cache.disk.pickling import Scene, WithLines
 from jaxstable.cache.disk.records import NotStorable, Records
@@ -76,7 +77,9 @@ class Visit:
     def _look_at(self, snapshot: Snapshot) -> None:
         """It must not depend on what this process has learned from its earlier traces."""
         encoder = self._encoder
-        surroundings = encoder.text((type(self._transform), self._transform.lasting_key(), machine.describe(encoder)))
+        surroundings = encoder.text(
+            (type(self._transform), self._transform.lasting_key(), machine.describe(), machine.context())
+        )
         problem = encoder.problem and f"its options or JAX's settings hold {encoder.problem}"
         self._first, self._outline = snapshot, keys.outline_of(snapshot, encoder)
         self._key = digest(surroundings + self._outline.digest)
@@ -139,7 +142,9 @@ class Visit:
             return
         try:
             found = shelf.digest_of(program)
-            program.shelf = DiskShelf(self._records, found, program.name, program.signature, program.observer)
+            program.shelf = DiskShelf(
+                self._records, found, program.name, program.signature, cast(ProgramObserver, program.observer)
+            )
         except Exception as error:
             self.problem = records.why_not(error)
 
