@@ -1,11 +1,14 @@
 """Saving a compiled executable, loading it in another process, and what it depends on."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+import io
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jaxlib
-from jax._src import compiler
+import numpy as np
+from jax._src import compiler, layout
 from jax._src.interpreters import pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -16,6 +19,8 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable.compat.classes import ArrayImpl
 
+Loaded: TypeAlias = Callable[[PyTreeDef], Compiled]  # takes the tree of the result
+
 
 class Saved(NamedTuple):
     """An executable as plain data."""
@@ -23,7 +28,6 @@ class Saved(NamedTuple):
     data: bytes
     platform: str
     device_ids: Sequence[int]
-    operand_count: int
 
 
 def holds_python_objects(compiled: Compiled) -> bool:
@@ -32,24 +36,44 @@ def holds_python_objects(compiled: Compiled) -> bool:
     return bool(unloaded.host_callbacks or unloaded.keepalive)
 
 
+class _Pickler(serialize_executable._JaxPjrtPickler):
+    """JAX's own, whose types come back unequal to the originals, so that a later `grad` fails."""
+
+    def reducer_override(self, value: object) -> Any:
+        return reduce_by_name(value)
+
+
+def reduce_by_name(value: Any) -> Any:
+    """For a pickler: the parts of JAX's types that must come back as the very same objects."""
+    if value is layout.AutoLayout:
+        return "AutoLayout"
+    if (name := name_of_key_kind(value)) is not None:
+        return (jax.random.key_dtype if type(value) is prng.KeyTy else _key_kind_named), (name,)
+    if isinstance(value, np.dtype) and value.kind in "biufc" and value.isnative:
+        return np.dtype, (value.type,)
+    return NotImplemented
+
+
+def _key_kind_named(name: str) -> object:
+    return prng.prngs[name]
+
+
 def save(compiled: Compiled) -> Saved:
-    devices = list(compiled._executable._unloaded_executable.device_list)  # type: ignore[attr-defined]
-    data, in_tree, _ = serialize_executable.serialize(compiled)
-    return Saved(data, devices[0].platform, [device.id for device in devices], in_tree.num_leaves)
+    unloaded = compiled._executable._unloaded_executable  # type: ignore[attr-defined]
+    with io.BytesIO() as file:
+        _Pickler(file).dump((unloaded, compiled._params.const_args, compiled.args_info))
+        devices = list(unloaded.device_list)
+        return Saved(file.getvalue(), devices[0].platform, [device.id for device in devices])
 
 
-def load(saved: Saved) -> Compiled:
-    """It cannot be called until it has been through `with_out_tree`."""
+def load(saved: Saved) -> Loaded:
     # Lowering would have done this. Without it, the first call into LAPACK ends the process.
     if saved.platform == "cpu" and b"lapack_" in saved.data:
         linalg.initialize_lapack()
     devices = [device_of(saved.platform, number) for number in saved.device_ids]
-    in_tree = jax.tree.structure(((0,) * saved.operand_count, {}))
-    return serialize_executable.deserialize_and_load(saved.data, in_tree, None, devices[0].client, devices)
-
-
-def with_out_tree(loaded: Compiled, out_tree: PyTreeDef) -> Compiled:
-    return Compiled(loaded._executable, loaded._params.const_args, loaded.args_info, out_tree, loaded._no_kwargs)
+    unpickler = serialize_executable._JaxPjrtUnpickler(io.BytesIO(saved.data), devices[0].client, devices)
+    unloaded, constants, arguments = unpickler.load()
+    return functools.partial(Compiled, unloaded.load(), constants, arguments)
 
 
 def device_of(platform: str, number: int) -> Any:
@@ -59,15 +83,15 @@ def device_of(platform: str, number: int) -> Any:
 def placement_of(operand: Any) -> tuple | None:
     """The sharding and layout for which JAX would compile this operand. None if it is free to choose."""
     if type(operand) is jax.ShapeDtypeStruct:
-        sharding, layout = operand.sharding, operand.format.layout
+        sharding, own_layout = operand.sharding, operand.format.layout
         if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
             return None
     elif getattr(operand, "_committed", False):
-        sharding, layout = operand.sharding, operand.format.layout if type(operand) is ArrayImpl else None
+        sharding, own_layout = operand.sharding, operand.format.layout if type(operand) is ArrayImpl else None
     else:
         return None
-    is_default = pxla.is_default_layout(layout, sharding, jax.typeof(operand))
-    return None if sharding is None else (sharding, None if is_default else layout)
+    is_default = pxla.is_default_layout(own_layout, sharding, jax.typeof(operand))
+    return None if sharding is None else (sharding, None if is_default else own_layout)
 
 
 def compiler_identity() -> tuple:

@@ -116,6 +116,8 @@ def _parts_of_check(check: plan.Check, node: Node | None) -> tuple:
             return (read,)
         case plan.HasMembers(source, _):  # those that matter have checks, and Python adds others as it goes
             return "members", source
+        case plan.SameOptions(source, _, expected):
+            return "options", source, expected
         case plan.Flattens(source, _, size):
             return "flattens", source, size
         case plan.SameObject(source, _) if node is not None and node.kind is Kind.KEYED and _is_librarys_code(node):

@@ -80,6 +80,9 @@ class _Pickler(pickle.Pickler):
         self._scene = scene
         self._mentions = scene.lines.mentions() if has_lines else None
 
+    def reducer_override(self, value: object) -> Any:
+        return executables.reduce_by_name(value)
+
     def persistent_id(self, value: Any) -> tuple | None:
         cls = type(value)
         if cls is str:
@@ -94,6 +97,8 @@ class _Pickler(pickle.Pickler):
             return "device", value.platform, value.id
         if cls is ArrayImpl or cls is KeyArray:
             return self._array(value)
+        if executables.reduce_by_name(value) is not NotImplemented:
+            return None
         if values.is_constant(value) or origins.is_library_export(value) or _is_builtin(value):
             return None
         if (name := _name_of_singleton(value)) is not None:

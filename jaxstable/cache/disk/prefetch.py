@@ -8,8 +8,6 @@ import concurrent.futures
 import weakref
 from typing import NamedTuple
 
-from jax.stages import Compiled
-
 from jaxstable.cache.disk import machine, records
 from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.records import Records
@@ -43,7 +41,7 @@ def start(function: FunctionCache) -> None:
             thread.shutdown(wait=False)
 
 
-def settle(function: FunctionCache, key: str, on_disk: Records) -> Compiled | None:
+def settle(function: FunctionCache, key: str, on_disk: Records) -> executables.Loaded | None:
     """The function needs this executable. Gives it if the guess was right, and otherwise corrects that."""
     guess = _guesses.pop(function, None)
     with records.forgiving():

@@ -49,13 +49,13 @@ class DiskShelf:
             return self._ready[key]
         with records.forgiving():  # what cannot be loaded is made again
             if (loaded := prefetch.settle(self._observer.function, key, self.records) or self._load(key)) is not None:
-                self._ready[key] = executables.with_out_tree(loaded, out_tree)
+                self._ready[key] = loaded(out_tree)
                 self._observer.note_load()
                 return self._ready[key]
         self._store(key, compile_now)
         return None
 
-    def _load(self, key: str) -> Compiled | None:
+    def _load(self, key: str) -> executables.Loaded | None:
         saved = self.records.read(key, "executable")
         return None if saved is None else executables.load(saved)
 

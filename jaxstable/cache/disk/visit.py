@@ -21,6 +21,7 @@ from jaxstable.cache.functions import FunctionCache
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.walk import Hints
 from jaxstable.compat import config, traces
+from jaxstable.compat.classes import Aval
 from jaxstable.programs.loaded import Description, LoadedProgram
 from jaxstable.programs.program import Program
 from jaxstable.tracing.transform import Transform
@@ -162,6 +163,10 @@ class Visit:
         self.problem = self.problem or self.witness.problem
         if self.problem is None and (program.callbacks or program.has_effects):
             self.problem = "its program has a callback, prints, or uses a Ref"
+        if self.problem is None and not all(
+            type(aval) is Aval for aval in (*program.jaxpr.in_avals, *program.jaxpr.out_avals)
+        ):
+            self.problem = "it takes or returns a token or a hijax value"
         if self.problem is not None:
             return
         assert isinstance(program.shelf, DiskShelf) and self._key is not None
