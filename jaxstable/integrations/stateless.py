@@ -19,6 +19,7 @@ class Stateless(LibraryRule):
         self.stateless_package = package
         # A solver's entry points are under `eqx.filter_jit`, where its user cannot put `stable_jit`.
         self.switches_transforms = package in _SOLVERS
+        self.reads_environment = package == "omegaconf"  # for `${oc.env:NAME}`
         self.outward_modules = tuple(module for module in _OUTWARD if module.startswith(package))
 
 

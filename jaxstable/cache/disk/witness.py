@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from jaxstable import origins
-from jaxstable.capture import generators, world
+from jaxstable.capture import generators, rules, world
 from jaxstable.capture.profiling import is_watched, profiling
 from jaxstable.capture.snapshot import Kind, Snapshot
 from jaxstable.capture.world import Touch
@@ -49,7 +49,8 @@ class Witness:
             elif is_watched(frame):
                 self._judge(frame, world.touch_of(argument), argument.__name__)
         elif event == "call" and frame.f_code is _READ_VARIABLE:
-            if is_watched(_on_behalf_of(frame)):
+            caller = _on_behalf_of(frame)
+            if is_watched(caller) or _reads_environment(caller.f_globals.get("__name__", "")):
                 self.variables.add(frame.f_locals["key"])
         elif event == "call" and frame.f_back is not None and is_watched(frame.f_back):
             self._judge(frame.f_back, world.touch_of_frame(frame), frame.f_code.co_name)
@@ -65,7 +66,12 @@ def _on_behalf_of(frame: FrameType) -> FrameType:
     return next((each for each in origins.frames(frame) if not origins.only_relays(each)), frame)
 
 
+def _reads_environment(module: str) -> bool:
+    return any(library.reads_environment for library in rules.for_module(module))
+
+
 def _may_reach_outside(snapshot: Snapshot) -> bool:
-    if any(name.startswith(_MAY_DRAW) or not origins.is_stateless_package(name) for name in snapshot.library_modules):
-        return True
+    for module in snapshot.library_modules:
+        if module.startswith(_MAY_DRAW) or not origins.is_stateless_package(module) or _reads_environment(module):
+            return True
     return world.may_be_reached_by(snapshot) or world.holds_a_path(snapshot)
