@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxstable import settings
 from jaxstable.cache import execution, operands
 from jaxstable.cache.operands import Supplier
 from jaxstable.cache.outcome import Outcome
@@ -55,6 +56,8 @@ def requirements_of(
         held_objects={node for node in held if node.kind is not Kind.ARRAY},
         held_cells=holdings.cells,
         top_level_only=traced.top_level_only,
+        # A direct call must come to the disk cache, or it would compile in every process.
+        transformed_only=not traced.request.top_level and settings.cache_dir() is not None,
         condition=traced.request.trial.condition,
     )
 

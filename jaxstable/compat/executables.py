@@ -2,13 +2,15 @@
 
 import functools
 import io
+import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jaxlib
 import numpy as np
-from jax._src import compiler, layout
+from jax._src import compiler, config, dispatch, layout
 from jax._src.interpreters import pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -28,6 +30,30 @@ class Saved(NamedTuple):
     data: bytes
     platform: str
     device_ids: Sequence[int]
+
+
+def compile_to_save(compile_now: Callable[[], Compiled]) -> Compiled | None:
+    """None if it may have come from JAX's persistent cache. Saved again, such an executable has no machine code."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        return compile_now()
+    events, thread = [], threading.get_ident()
+
+    def listener(event: str, duration_secs: float, **_: object) -> None:
+        if threading.get_ident() == thread:
+            events.append(event)
+
+    # With the other kind of key, and nothing written under it, that cache misses.
+    other_key = config.compilation_cache_include_metadata_in_key(
+        not config.compilation_cache_include_metadata_in_key.value
+    )
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        with other_key, config.persistent_cache_min_compile_time_secs(math.inf):
+            compiled = compile_now()
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    is_new = dispatch.BACKEND_COMPILE_EVENT in events and not any("compilation_cache" in event for event in events)
+    return compiled if is_new else None
 
 
 def holds_python_objects(compiled: Compiled) -> bool:

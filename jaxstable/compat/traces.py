@@ -24,6 +24,10 @@ def is_top_level() -> bool:
     return is_plain or core.trace_state_clean()
 
 
+def is_transformed() -> bool:
+    return not is_top_level()
+
+
 def current_trace() -> Trace:
     return core.trace_ctx.trace
 

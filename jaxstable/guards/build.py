@@ -35,6 +35,7 @@ class Requirements:
     held_objects: Collection[Node] = ()
     held_cells: Sequence[tuple[types.CellType, object]] = ()  # with their contents
     top_level_only: bool = False
+    transformed_only: bool = False
     condition: Callable[[], bool] | None = None  # on the surroundings of the call
 
 
@@ -61,6 +62,8 @@ def _surroundings(snapshot: Snapshot, requirements: Requirements) -> Iterator[Ch
     yield plan.SameContext(config.trace_context(), config.default_prng_impl.value)
     if requirements.top_level_only:
         yield plan.AtTopLevel()
+    if requirements.transformed_only:
+        yield plan.Holds(traces.is_transformed)
     if requirements.condition is not None:
         yield plan.Holds(requirements.condition)
     for library in snapshot.libraries():

@@ -105,7 +105,7 @@ class _Code:
             if is_display or is_constant or getattr(each.argval, "co_name", None) == "<setcomp>":
                 found.append(position)
             elif each.opname == "LOAD_GLOBAL" and each.argval in _MAKE_A_SET:
-                found += self._call_of(position)
+                found += self._call_of(position) or [position]  # or it may be called elsewhere, as by `map`
             elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _VIEWS:
                 users = [self._user_of(call) for call in self._call_of(position)]
                 found += [user for user in users if user is not None and self._instructions[user].opname == "BINARY_OP"]
@@ -113,32 +113,29 @@ class _Code:
 
     def is_blind_to(self, position: int, codes: Sequence["_Code"], seen: set[str]) -> bool:
         """Whether nothing that is done with this set depends on its order."""
-        position = max(n for n in range(position, len(self._spans)) if self._spans[n] == self._spans[position])
-        following = self._instructions[min(position + 1, len(self._spans) - 1)]
-        if following.opname in ("STORE_FAST", "STORE_DEREF"):
+        later = range(position + 1, len(self._spans))
+        following = next((self._instructions[n] for n in later if not self._encloses(position, n)), None)
+        if following is not None and following.opname in ("STORE_FAST", "STORE_DEREF"):
             return _is_used_blindly(following.argval, codes, seen)
-        if self._instructions[position].opname.startswith("POP_JUMP"):
-            return True
         if (user := self._user_of(position)) is None:
             return False
         instruction = self._instructions[user]
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             return instruction.argval in _BLIND_METHODS
         callee = self._callee(user) if instruction.opname in _CALLS else None
-        if instruction.opname == "BINARY_OP" or callee in _MAKE_A_SET:
+        if instruction.opname in ("BINARY_OP", "BUILD_TUPLE") or callee in _MAKE_A_SET:
             return self.is_blind_to(user, codes, seen)
         return instruction.opname in _BLIND_OPERATIONS or callee in _BLIND_FUNCTIONS
 
+    def _encloses(self, outer: int, inner: int) -> bool:
+        return self._spans[outer][0] <= self._spans[inner][0] and self._spans[inner][1] <= self._spans[outer][1]
+
     def _user_of(self, position: int) -> int | None:
-        start, end = span = self._spans[position]
         later = range(position + 1, len(self._spans))
-        return next(
-            (n for n in later if self._spans[n] != span and self._spans[n][0] <= start and end <= self._spans[n][1]),
-            None,
-        )
+        return next((n for n in later if self._encloses(n, position) and not self._encloses(position, n)), None)
 
     def _call_of(self, callee: int) -> list[int]:
-        """Empty if it is not called, as in `isinstance(x, set)`."""
+        """Empty if it is not called."""
         user = self._user_of(callee)
         is_call = user is not None and self._instructions[user].opname in _CALLS
         return [user] if is_call and self._spans[user][0] == self._spans[callee][0] else []  # type: ignore[list-item, index]

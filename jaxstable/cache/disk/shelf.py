@@ -70,10 +70,12 @@ class DiskShelf:
 
     def _store(self, key: str, compile_now: Callable[[], Compiled]) -> None:
         try:
-            compiled = compile_now()
+            compiled = executables.compile_to_save(compile_now)
         except Exception:  # the call itself will raise it
             return
         try:
+            if compiled is None:
+                raise NotStorable("its executable may have come from JAX's own cache")
             if executables.holds_python_objects(compiled):
                 raise NotStorable("its executable calls back into Python")
             self.records.write(key, "executable", executables.save(compiled))

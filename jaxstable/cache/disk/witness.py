@@ -14,6 +14,7 @@ from jaxstable.capture.world import Touch
 from jaxstable.programs import fresh
 
 _READ_VARIABLE = type(os.environ).__getitem__.__code__
+_HARMLESS = ("getenv", "Lock", "RLock", "acquire", "allocate_lock", "release")  # the first becomes part of the key
 _MAY_DRAW = ("numpy.random", "scipy")
 
 
@@ -58,7 +59,7 @@ class Witness:
     def _judge(self, caller: FrameType, touch: Touch | None, name: str) -> None:
         # What else an installed package asks of `os` or `sys` is outside the promise, as it is in one process.
         is_users = not origins.is_library_file(caller.f_code.co_filename)
-        if touch is Touch.INPUT or (touch is Touch.OTHER and is_users and name != "getenv"):
+        if touch is Touch.INPUT or (touch is Touch.OTHER and is_users and name not in _HARMLESS):
             self._note(f"it calls `{name}` at {origins.site_of(caller)}, which another process must do again")
 
 
