@@ -159,6 +159,12 @@ class FunctionCache:
             self._recent_facts.append(facts)
         self._report(Reason(self.title, False, facts, (), is_loaded=True), may_warn=False)
 
+    def note_refused_load(self) -> None:
+        """The trace that follows differs from that entry in nothing that its facts show."""
+        with store.lock:
+            self.counts.refused_loads += 1
+            self._recent_facts.clear()
+
     def note_spared_compile(self) -> None:
         """The latest trace made a new program, whose executable the disk cache had all the same."""
         with store.lock:

@@ -183,7 +183,7 @@ class Runner:
     def _do_without(self, loaded: Entry) -> None:
         """For an entry from the disk that this call was counted on, and cannot use after all."""
         assert loaded.loaded_from is not None
-        self.function.counts.refused_loads += 1
+        self.function.note_refused_load()
         self.refuse(loaded.loaded_from)
 
     def refuse(self, key: str) -> None:

@@ -7,6 +7,7 @@ import inspect
 import keyword
 import operator
 import re
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -250,8 +251,11 @@ def with_slow_path_hook(
 
 
 def slow_path_of(compiled: jax.stages.Compiled) -> Callable:
-    """Runs it, and answers as the slow path of a `jax.jit` does, so that later calls stay in JAX's C++ dispatch."""
-    return compiled._executable.create_cpp_call(compiled._params).__getstate__()["cache_miss"]  # type: ignore[union-attr]
+    """For operands that it was compiled for. It answers as that of a `jax.jit` does, so later calls stay in C++."""
+    executable: Any = compiled._executable
+    # A compiled stage checks its arguments more strictly than `jax.jit`, which moves them to the device of its options.
+    unchecked = compiled._params._replace(executable=types.SimpleNamespace(call=executable.unsafe_call))  # type: ignore[arg-type]
+    return executable.create_cpp_call(unchecked).__getstate__()["cache_miss"]
 
 
 @contextlib.contextmanager

@@ -75,7 +75,7 @@ class SharingRunner(Runner):
         may_share = is_pure and is_reusable and not program.rules
         swappable, unused = arrays_of_any_value(trace, snapshot, prepared.captured) if may_share else ([], [])
         state = read.state.with_inputs({node.source for node in (*swappable, *unused)})
-        held = [*_held_by_callbacks(program, snapshot), *_assigned(snapshot)]
+        held = [*_held_by_callbacks(program, snapshot), *assigned_by(snapshot)]
         watch = Watch.of(state, held, arrays=[node.source for node in swappable])
         if watch.passes(call):
             recipe = prepared.recipe._replace(watch=watch, is_pure=is_pure)
@@ -140,7 +140,7 @@ def _only_of_some_type(trace: Trace, snapshot: Snapshot, captured: Sequence[obje
     return [node for node in arrays if hoisting.may_swap_const(snapshot, node)]
 
 
-def _assigned(snapshot: Snapshot) -> list[Source]:
+def assigned_by(snapshot: Snapshot) -> list[Source]:
     """What it finds in a place that it assigns is seldom meant as an input, as when it saves and restores that."""
     return [node.source for holder, step in snapshot.assigned for node in holder.children_at(step)]
 

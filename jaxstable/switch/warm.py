@@ -8,16 +8,18 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable import origins, settings
 from jaxstable.cache import operands
+from jaxstable.cache.disk import writes
 from jaxstable.cache.disk.visit import Found, Visit
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture.calls import Call
+from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.walk import Hints
 from jaxstable.switch import as_jax, reading
 from jaxstable.switch.as_jax import Trace
 from jaxstable.switch.prepared import Prepared, Recipe
 from jaxstable.switch.reading import Reading
-from jaxstable.switch.sharing import SharingRunner, arrays_of_any_value
+from jaxstable.switch.sharing import SharingRunner, arrays_of_any_value, assigned_by
 from jaxstable.switch.state import Watch
 
 
@@ -44,12 +46,16 @@ def load_or_trace(
     visit = Visit.start(runner.function, runner.transform, walk, read.snapshot, Hints())
     if visit is None:
         return runner.trace(call, plain, leaves, read)
-    visit.problem = visit.problem or _problem_with(read)
+    if not read.has_all_arguments:
+        visit.problem = "it takes a stateful module, which only stable_jit can key"
     found = visit.find(runner.refused)
     if found is not None and found.snapshot is read.snapshot:
         loaded = _loaded(runner, found, read)
-        if settings.verify():
-            _verify(runner, loaded, call, plain, leaves)
+        if settings.verify() and not _agrees_with_fresh_trace(loaded, runner, call, plain, leaves):
+            raise AssertionError(
+                f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {runner.function.title} differs from "
+                "the program in the disk cache. Delete that folder. If the manual lists no such cause, report a bug."
+            )
         return loaded
     prepared = (
         _trace(visit, runner, call, plain, leaves, read)
@@ -60,39 +66,32 @@ def load_or_trace(
     return prepared
 
 
-def _problem_with(read: Reading) -> str | None:
-    """The switch keeps no journal, so it cannot tell what a trace has written."""
-    if not read.has_all_arguments:
-        return "it takes a stateful object, such as an NNX module"
-    for node in read.snapshot.nodes:
-        if any((node, step) not in read.snapshot.counted for step in node.written):
-            return f"it writes to `{node.label or node.written[0].key}`, which a warm start would leave out"
-    return None
-
-
 def _trace(
     visit: Visit, runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence, read: Reading
 ) -> Prepared | None:
-    snapshot, transform = read.snapshot, runner.transform
-    # An inner trace in JAX's cache may be of some earlier state, which must not be stored under today's.
-    is_fresh = runner.has_gone_stale or bool(reading.perhaps_traced_before(snapshot))
+    snapshot = read.snapshot
+    journal = Journal(snapshot, {})
     with visit.witness.watching(snapshot):
-        trace = as_jax.trace_call(transform, call, plain, len(leaves), read, is_fresh)
+        trace = as_jax.trace_call(runner.transform, call, plain, len(leaves), read, runner.has_gone_stale)
     if trace is None:
         visit.problem = "only JAX can run it"
         return None
     prepared = runner.prepare_trace(trace, call, leaves, read)
-    if trace.must_be_the_same is None:
-        visit.problem = "JAX had traced it already, as for `grad` or `eval_shape`"
-    elif trace.has_drawn or snapshot.unimported & sys.modules.keys() or not _is_unchanged(prepared):
-        visit.problem = "its trace draws a random number, imports a module, or changes what it reads"
+    written = [(change.record.node, step) for change in journal.changes() for step in change.steps]
+    visit.check(prepared.recipe.program)
+    visit.problem = visit.problem or writes.problem_with(snapshot, written)
+    if visit.problem is None and (trace.has_drawn or snapshot.unimported & sys.modules.keys()):
+        visit.problem = "its trace draws a random number or imports a module"
+    # What JAX has taken from its own cache may be of some earlier state, and was not seen by the witness.
+    if visit.problem is None and trace.must_be_the_same != []:
+        may_trace_again = not visit.witness.has_seen_output and not written
+        with visit.witness.watching(snapshot):
+            if not (may_trace_again and _agrees_with_fresh_trace(prepared, runner, call, plain, leaves)):
+                visit.problem = "JAX has reused an earlier trace of it, or of a function that it calls"
     visit.shelve(prepared.recipe.program)
-    _keep(visit, trace, prepared, read)
+    if visit.problem is None:
+        _keep(visit, trace._replace(must_be_the_same=[]), prepared, read)
     return prepared
-
-
-def _is_unchanged(prepared: Prepared) -> bool:
-    return prepared.recipe.watch is not None and not prepared.recipe.watch.ignored
 
 
 def _keep(visit: Visit, trace: Trace, prepared: Prepared, read: Reading) -> None:
@@ -110,21 +109,22 @@ def _keep(visit: Visit, trace: Trace, prepared: Prepared, read: Reading) -> None
 def _loaded(runner: SharingRunner, found: Found, read: Reading) -> Prepared:
     stored: _Stored = found.contents
     state = read.state.with_inputs({node.source for node in (*stored.swappable, *stored.unused)})
-    watch = Watch.of(state, arrays=[node.source for node in stored.swappable])
+    watch = Watch.of(state, assigned_by(read.snapshot), arrays=[node.source for node in stored.swappable])
     recipe = Recipe(found.program, stored.out_tree, stored.forwarded, stored.borrowed, watch, read.is_pure, found.key)
     captured = [each.value if isinstance(each, Node) else each for each in stored.suppliers]
-    prepared = Prepared(recipe, captured, [node.value for node in stored.swappable])
+    prepared = Prepared(recipe, captured, [node.value for node in stored.swappable if node.source in watch.arrays])
     if stored.is_reusable:
         runner.share(prepared, stored.suppliers, (), read.snapshot)
     runner.function.note_load(read.state.facts)
     return prepared
 
 
-def _verify(runner: SharingRunner, loaded: Prepared, call: Call, plain: Callable, leaves: Sequence) -> None:
-    trace = as_jax.trace_call(runner.transform, call, plain, len(leaves), None, is_fresh=True)
+def _agrees_with_fresh_trace(
+    prepared: Prepared, runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence
+) -> bool:
+    try:
+        trace = as_jax.trace_call(runner.transform, call, plain, len(leaves), None, is_fresh=True)
+    except Exception:  # as when a variable has been deleted
+        return False
     fresh = trace and as_jax.prepare(runner.function, runner.transform, trace, call, leaves, None)
-    if fresh is None or not loaded.computes_as(fresh.recipe.program, fresh.captured):
-        raise AssertionError(
-            f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {runner.function.title} differs from the "
-            "program in the disk cache. Delete that folder, and report this as a bug in jaxstable."
-        )
+    return fresh is not None and prepared.computes_as(fresh.recipe.program, fresh.captured)

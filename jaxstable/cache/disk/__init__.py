@@ -2,7 +2,7 @@
 
 visit                            looks a missed call up, and stores its entry
 keys, encoding, definitions      a call as a digest that is equal in every process, and so are `machine` and `packages`
-sets, witness                    what else could differ in another process, so that an entry must not be stored
+sets, witness, writes            what else could differ in another process, so that an entry must not be stored
 entries, pickling, lines         an entry as bytes, which refer to today's objects and line numbers
 shelf, prefetch                  the executables of one program, and loading one ahead of need
 records, folder                  the files

@@ -76,7 +76,10 @@ def _of_function(function: types.FunctionType) -> tuple:
 
 
 def _of_class(cls: type, encoder: "Encoder") -> tuple:
-    name, registration = (cls.__module__, cls.__qualname__, cls.__name__), _shallow(pytrees.registration_of(cls))
+    name, registration = (
+        (_shallow(cls.__module__), cls.__qualname__, cls.__name__),
+        _shallow(pytrees.registration_of(cls)),
+    )
     if origins.is_library_class(cls):
         for base in cls.__mro__:
             _refuse_patches(str(base.__module__), vars(base), encoder)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.cache.disk import definitions
 from jaxstable.cache.disk.folder import digest
-from jaxstable.capture import objects, values
+from jaxstable.capture import layouts, objects, values
 from jaxstable.capture.sources import Source
 from jaxstable.compat import devices, executables, pytrees
 from jaxstable.compat.classes import ArrayImpl, Aval, KeyArray
@@ -90,7 +90,7 @@ class Encoder:
         if issubclass(cls, type | enum.Enum) or definitions.has_a_name(value):
             del self._texts[id(value)]
             return self.identity(value)
-        if cls is not object and origins.is_library_class(cls) and not callable(value) and objects.can_copy(value):
+        if cls is not object and origins.is_library_class(cls) and layouts.layout_of(cls) is not None:
             return self.text((cls, [(step.key, part) for step, part in objects.contents(value).items()]))
         return self.refuse(value)
 

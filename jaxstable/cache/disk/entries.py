@@ -5,15 +5,13 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from jaxstable.cache import operands
+from jaxstable.cache.disk import writes
 from jaxstable.cache.disk.encoding import Encoder
 from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.pickling import WithLines
 from jaxstable.cache.disk.visit import Visit
 from jaxstable.cache.entry import Expected
 from jaxstable.cache.outcome import Outcome
-from jaxstable.capture import members, objects
-from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import ALL_ITEMS, Step
 from jaxstable.programs.program import Program
 from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.history import TraceHistory
@@ -46,15 +44,14 @@ def keep(
     is_new_program: bool,
 ) -> None:
     snapshot, results, required = traced.request.snapshot, outcome.results, outcome.requirements
-    for node, step in traced.recording.effects.standing:
-        if not _is_a_count_of_traces(snapshot, node, step):
-            name = f"`{node.label or step.key}`"
-            visit.problem = visit.problem or f"its trace writes to {name}, which a warm start would leave out"
+    visit.problem = writes.problem_with(snapshot, traced.recording.effects.standing)
+    if visit.problem is not None:
+        return
     stored = Stored(
         outcome._replace(results=results._replace(policy=None, totals={}, constants=())),
         WithLines(results.policy),
         dataclasses.replace(history, first_numbers={}),
-        expected._replace(summary=lasting(expected.summary)) if visit.problem is None else expected,
+        expected._replace(summary=lasting(expected.summary)),
         is_new_program,
     )
     labels: Sequence[str | None] = list(map(operands.label_of, outcome.suppliers))
@@ -63,12 +60,3 @@ def keep(
 
 def lasting(summary: Hashable) -> str:
     return digest(Encoder().text(summary))
-
-
-def _is_a_count_of_traces(snapshot: Snapshot, node: Node, step: Step) -> bool:
-    """As `count += 1` and `traces.append(1)` are. Python's own notes in a class mean as little."""
-    if (node, step) in snapshot.counted or (node.kind is Kind.KNOWN and step.key in members.DESCRIPTIVE):
-        return True
-    added = objects.read_stored(node.value, step)
-    is_mark = added is None or (isinstance(added, int) and added == 1)
-    return is_mark and type(node.value) is list and ALL_ITEMS in node.written

@@ -34,7 +34,10 @@ class Lines:
                     return Place(number, start)
         return next((Place(number, _DEFINITION) for number, code in in_file if code.co_firstlineno == line), None)
 
-    def line_at(self, place: Place) -> tuple[str, int]:
+    def line_at(self, place: Place | None) -> tuple[str, int]:
+        """With None, the user's line that is running."""
+        if place is None:
+            return origins.user_site()[:2]
         code = self.codes[place.code]
         lines = (line for start, end, line in code.co_lines() if start <= place.offset < end)
         return code.co_filename, next(lines, None) or code.co_firstlineno

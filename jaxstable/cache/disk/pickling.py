@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.cache.disk.lines import Lines
+from jaxstable.cache.disk.lines import Lines, Place
 from jaxstable.cache.disk.records import NotStorable
 from jaxstable.capture import objects, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
@@ -26,6 +26,9 @@ from jaxstable.compat.classes import ArrayImpl, KeyArray
 from jaxstable.origins import Site
 
 _PLAIN = frozenset({bool, int, float, bytes, type(None), tuple, list, dict, set, frozenset})
+
+
+_NAMES_IN_TYPES = {id(types.CellType): "CellType", id(types.MethodType): "MethodType"}  # pickle looks in `builtins`
 
 
 class WithLines(NamedTuple):
@@ -89,10 +92,14 @@ class _Pickler(pickle.Pickler):
             return None if self._mentions is None or not self._mentions.search(value) else self._text(value)
         if (reference := self._scene.references.get(id(value))) is not None or cls in _PLAIN:
             return reference
+        if self._mentions is not None and issubclass(cls, jax.core.Tracer):  # in the arguments of an exception
+            return "text", "<traced value>", []
+        if id(value) in _NAMES_IN_TYPES:
+            return "global", "types", _NAMES_IN_TYPES[id(value)]
         if cls is WithLines:
             return "with lines", dumps(value.value, self._scene, has_lines=True)
         if cls is Site and not origins.is_library_file(value.filename):
-            return "site", self._scene.lines.place_of(value.filename, value.line), value.function
+            return "site", self._place(value.filename, value.line), value.function
         if issubclass(cls, jax.Device):
             return "device", value.platform, value.id
         if cls is ArrayImpl or cls is KeyArray:
@@ -101,8 +108,8 @@ class _Pickler(pickle.Pickler):
             return None
         if values.is_constant(value) or origins.is_library_export(value) or _is_builtin(value):
             return None
-        if (name := _name_of_singleton(value)) is not None:
-            return "global", cls.__module__, name
+        if (found := _find_in_libraries(value)) is not None:
+            return "global", *found
         if not _can_be_copied(value):
             name = getattr(value, "__qualname__", None) if callable(value) else None
             what = f"`{name}`" if name else f"a {cls.__name__}"
@@ -112,10 +119,15 @@ class _Pickler(pickle.Pickler):
     def _text(self, text: str) -> tuple:
         assert self._mentions is not None
         first, *rest = self._mentions.split(text)
-        places = [self._scene.lines.place_of(filename, int(line)) for filename, line in zip(rest[::3], rest[1::3])]
-        if None in places:
-            raise NotStorable("one of its messages names a line outside the function")
+        places = [self._place(filename, int(line)) for filename, line in zip(rest[::3], rest[1::3])]
         return "text", first, list(zip(places, rest[2::3]))
+
+    def _place(self, filename: str, line: int) -> Place | None:
+        """None for the line that has called the wrapper."""
+        place = self._scene.lines.place_of(filename, line)
+        if place is None and origins.user_site()[:2] != (filename, line):
+            raise NotStorable("one of its messages names a line outside the function")
+        return place
 
     def _array(self, array: Any) -> tuple:
         """One that the trace has built. If it only repeats a NumPy array of the user's, that is named instead."""
@@ -135,11 +147,24 @@ def _is_builtin(value: object) -> bool:
     return type(value) is np.ndarray or (isinstance(value, type) and not origins.is_heap_class(value))
 
 
-def _name_of_singleton(value: object) -> str | None:
-    """A library may compare it with `is`."""
-    if not origins.is_library_class(type(value)) or type(value).__module__ not in sys.modules:
+def _find_in_libraries(value: object) -> tuple[str, str] | None:
+    """The module and name of a library's global, such as a sentinel or a default activation."""
+    if not origins.is_library_class(type(value)) or origins.package_of(str(type(value).__module__)) == "jaxstable":
         return None
-    return next((name for name, each in vars(sys.modules[type(value).__module__]).items() if each is value), None)
+    found = _library_globals(len(sys.modules)).get(id(value))
+    return found if found is not None and getattr(sys.modules.get(found[0]), found[1], None) is value else None
+
+
+@functools.lru_cache(1)
+def _library_globals(_modules_loaded: int) -> dict[int, tuple[str, str]]:
+    """Those of the stateless packages, which stay in place."""
+    modules = [(name, each) for name, each in list(sys.modules.items()) if type(each) is types.ModuleType]
+    return {
+        id(value): (module_name, name)
+        for module_name, module in modules
+        if origins.is_stateless_package(module_name) and module_name not in ("builtins", "sys")
+        for name, value in list(vars(module).items())
+    }
 
 
 def _can_be_copied(value: object) -> bool:
@@ -174,8 +199,8 @@ class _Unpickler(pickle.Unpickler):
                 return getattr(importlib.import_module(module), name)
             case "with lines", data:
                 return WithLines(loads(data, scene))
-            case "site", place, function:  # one outside the function is its caller's
-                return origins.user_site() if place is None else Site(*scene.lines.line_at(place), function)
+            case "site", place, function:
+                return Site(*scene.lines.line_at(place), function)
             case "text", first, rest:
                 return first + "".join("{}:{}{}".format(*scene.lines.line_at(place), text) for place, text in rest)
             case "device", platform, number:

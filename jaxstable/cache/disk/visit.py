@@ -135,8 +135,13 @@ class Visit:
             program = _programs[key] = LoadedProgram(description, stored, observer)
         return program
 
+    def check(self, program: Program) -> None:
+        """Note what the trace, or the program that it has led to, has done that rules an entry out."""
+        self.problem = self.problem or self.witness.problem or _problem_with(program)
+
     def shelve(self, program: Program) -> None:
         """To be called before the program's parts are made. Nothing is written until an entry is kept."""
+        self.check(program)
         if self.problem is not None or (
             isinstance(program.shelf, DiskShelf) and program.shelf.records is self._records
         ):
@@ -160,13 +165,6 @@ class Visit:
         contents: object,
     ) -> None:
         """Store an entry for the calls that differ from this one only in their `inputs`, or set `problem`."""
-        self.problem = self.problem or self.witness.problem
-        if self.problem is None and (program.callbacks or program.has_effects):
-            self.problem = "its program has a callback, prints, or uses a Ref"
-        if self.problem is None and not all(
-            type(aval) is Aval for aval in (*program.jaxpr.in_avals, *program.jaxpr.out_avals)
-        ):
-            self.problem = "it takes or returns a token or a hijax value"
         if self.problem is not None:
             return
         assert isinstance(program.shelf, DiskShelf) and self._key is not None
@@ -206,3 +204,11 @@ class Visit:
             if self._key is not None and verdict is not None:
                 data = pickling.dumps(WithLines(verdict), self._scene(self._first))
                 self._records.write(self._verdict_key(), "verdict", data)
+
+
+def _problem_with(program: Program) -> str | None:
+    if program.callbacks or program.has_effects:
+        return "its program has a callback, prints, or uses a Ref"
+    if any(type(aval) is not Aval or aval.is_high for aval in (*program.jaxpr.in_avals, *program.jaxpr.out_avals)):
+        return "it takes or returns a token, an unreduced array or a hijax value"
+    return None

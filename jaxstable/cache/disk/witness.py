@@ -23,6 +23,7 @@ class Witness:
 
     def __init__(self) -> None:
         self.problem: str | None = None
+        self.has_seen_output = False
         self.variables: set[str] = set()
 
     @contextlib.contextmanager
@@ -59,6 +60,7 @@ class Witness:
     def _judge(self, caller: FrameType, touch: Touch | None, name: str) -> None:
         # What else an installed package asks of `os` or `sys` is outside the promise, as it is in one process.
         is_users = not origins.is_library_file(caller.f_code.co_filename)
+        self.has_seen_output |= touch is Touch.OUTPUT
         if touch is Touch.INPUT or (touch is Touch.OTHER and is_users and name not in _HARMLESS):
             self._note(f"it calls `{name}` at {origins.site_of(caller)}, which another process must do again")
 

@@ -68,6 +68,14 @@ def test_donation_deletes_the_argument(restart):
             assert_close(done.result, np.sin(X) * 2)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_argument_is_moved_to_the_device_of_the_options(restart):
+    x = jax.device_put(X, jax.devices()[1])
+    for _ in range(2):
+        done = work(js.stable_jit(restart(PLAIN).core, device=jax.devices()[2]), x)
+    assert done.is_warm and done.result.devices() == {jax.devices()[2]}
+
+
 def test_precompile_stores_and_loads(restart):
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
     restart(PLAIN).fast.precompile(shape)
@@ -208,6 +216,13 @@ class TestSwitch:
         assert job.fast(placed).devices() == {jax.devices()[2]}
         assert_close(jax.grad(lambda x: job.fast(x).sum())(X), X * 0 + 2)
         assert_close(job.fast.lower(X).compile()(X), X * 2)
+
+    def test_write_of_the_trace_is_made_in_every_process(self, restart):
+        for _ in range(2):
+            job = restart("seen = {}\ndef core(x):\n    seen.update(shape=x.shape)\n    return x")
+            with js.install():
+                jax.jit(job.core)(X)
+            assert job.seen == {"shape": X.shape}
 
     def test_stale_inner_trace_is_not_stored(self, restart):
         source = """
