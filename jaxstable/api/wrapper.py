@@ -14,7 +14,7 @@ import wrapt
 
 from jaxstable import origins
 from jaxstable.cache import functions
-from jaxstable.cache.functions import CacheInfo
+from jaxstable.cache.counts import CacheInfo
 from jaxstable.cache.runner import Runner, runner_of
 from jaxstable.capture import layouts, rules, sources
 from jaxstable.capture.calls import Call, Keywords

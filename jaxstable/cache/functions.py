@@ -1,18 +1,18 @@
 """What all wrappers of one function share, and the registry that finds it."""
 
 import collections
-import dataclasses
 import functools
 import logging
 import types
 import warnings
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxstable import origins
 from jaxstable.cache import store
+from jaxstable.cache.counts import CacheInfo, Counts
 from jaxstable.cache.reasons import DiskEvents, HostLines, Reason
 from jaxstable.cache.table import Row
 from jaxstable.capture import objects, rules, values
@@ -33,52 +33,6 @@ _CALLS_COMPARED = 16
 _MAX_FUNCTIONS = 8192
 _MAX_LAYERS_SEARCHED = 64
 _logger = logging.getLogger("jaxstable")
-
-
-class CacheInfo(NamedTuple):
-    """How many calls have ended on each rung."""
-
-    hits: int
-    retraces: int
-    compiles: int
-
-
-@dataclasses.dataclass
-class Counts:
-    """What has become of the calls of one function.
-
-    A guard leaves shardings to JAX, so a call that it has passed, or that found its program, may compile after all.
-    """
-
-    served_by_evicted_rows: int = 0
-    loads: int = 0  # of entries from the disk cache
-    refused_loads: int = 0  # calls that such an entry has passed, and that were traced after all
-    found_programs: int = 0
-    new_programs: int = 0
-    resharded_after_guard: int = 0
-    resharded_after_trace: int = 0
-    host_calls: int = 0  # that took host steps. Of those:
-    host_calls_retraced: int = 0  # traced some piece, and compiled none
-    host_calls_compiled: int = 0
-    latest_retraced: int = 0  # the numbers of the latest calls to be counted as such
-    latest_compiled: int = 0
-
-    def note_piece(self, is_compiled: bool) -> None:
-        """A piece was traced. Its call counts once, however many pieces it needs."""
-        call = self.host_calls
-        if call == self.latest_compiled:
-            return
-        if is_compiled:
-            self.host_calls_retraced -= call == self.latest_retraced
-            self.host_calls_compiled += 1
-            self.latest_compiled = call
-        elif call != self.latest_retraced:
-            self.host_calls_retraced += 1
-            self.latest_retraced = call
-
-    @property
-    def compiles(self) -> int:
-        return self.new_programs + self.resharded_after_guard + self.resharded_after_trace + self.host_calls_compiled
 
 
 class FunctionCache:
@@ -171,7 +125,7 @@ class FunctionCache:
             if self.reason is not None and self.reason.compiled:
                 self.counts.new_programs -= 1
                 self.counts.found_programs += 1
-                self.reason = self.reason._replace(compiled=False)
+                self.reason = self.reason._replace(compiled=False, is_executable_loaded=True)
 
     def note_not_stored(self, problem: str | None) -> None:
         if problem is not None and self.reason is not None:

@@ -57,7 +57,8 @@ class Reason(NamedTuple):
     earlier: Sequence[Facts]  # of other calls, the latest first
     obstacle: str | None = None  # why it has no guard
     was_evicted: bool = False
-    is_loaded: bool = False
+    is_loaded: bool = False  # from the disk cache, with no trace
+    is_executable_loaded: bool = False  # after the trace
     not_stored: str | None = None  # why the disk cache has not taken it
 
     def __str__(self) -> str:
@@ -74,6 +75,8 @@ class Reason(NamedTuple):
         if self.obstacle:
             lines.append(f"{self.name} is traced on every call (rung 2), because {self.obstacle}.")
             lines.append(_REMEDY)
+        if self.is_executable_loaded:
+            lines.append("The disk cache had its executable.")
         if self.not_stored:
             lines.append(f"It is not stored in the disk cache, because {self.not_stored}.")
         return "\n".join(lines)

@@ -135,6 +135,8 @@ class LibraryRule:
     flag_names: Collection[str] = ()
     # How the names of the environment variables start that change what it traces to.
     environment_prefixes: tuple[str, ...] = ()
+    # How the names start that it gives to the variables of generated code, and that end in an address.
+    generated_prefixes: tuple[str, ...] = ()
     # Its instances may look up any variable of the environment.
     reads_environment = False
 

@@ -40,12 +40,12 @@ _SELF_CONTAINED = frozenset({
     "statistics", "string", "struct", "textwrap", "thread", "types", "typing", "weakref", "weakrefset", "zlib",
 })  # fmt: skip
 _CLOCKS = frozenset({"time", "perf_counter", "monotonic", "process_time", "thread_time", "now", "today", "utcnow"})
-_LOG_LEVELS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "fatal", "log"})
+LOG_LEVELS = frozenset({"debug", "info", "warning", "warn", "error", "exception", "critical", "fatal", "log"})
 # In a package that is otherwise self-contained:
 _HAVE_EFFECTS = frozenset({
-    "acquire", "breakpoint", "dump", "fromfile", "genfromtxt", "input", "load", "loadmat", "loadtxt", "memmap", "open",
-    "release", "save", "savemat", "savetxt", "savez", "savez_compressed", "set_printoptions", "seterr", "spawn",
-    "tofile", "tree_deserialise_leaves", "tree_serialise_leaves",
+    "acquire", "breakpoint", "dump", "fromfile", "fromregex", "genfromtxt", "input", "load", "loadmat", "loadtxt",
+    "memmap", "open", "release", "save", "savemat", "savetxt", "savez", "savez_compressed",
+    "set_printoptions", "seterr", "spawn", "tofile", "tree_deserialise_leaves", "tree_serialise_leaves",
 })  # fmt: skip
 _JAX_WAITS = frozenset({
     "block_until_ready", "breakpoint", "clear_caches", "device_get", "effects_barrier", "start_trace", "stop_trace",
@@ -98,7 +98,7 @@ def touch_by_name(module: str, name: str, owner: object) -> Touch | None:
     if (package, name) in (("builtins", "print"), ("warnings", "warn")):
         return Touch.OUTPUT
     if package == "logging":
-        return Touch.OUTPUT if name in _LOG_LEVELS else None if name == "getLogger" else Touch.OTHER
+        return Touch.OUTPUT if name in LOG_LEVELS else None if name == "getLogger" else Touch.OTHER
     if package in ("secrets", "uuid") or (package in ("time", "datetime") and name.removesuffix("_ns") in _CLOCKS):
         return Touch.INPUT
     if module == "numpy.random.mtrand" and name == "seed":

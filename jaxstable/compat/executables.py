@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jaxlib
 import numpy as np
-from jax._src import compiler, config, dispatch, layout
+from jax._src import config, dispatch, layout
 from jax._src.interpreters import pxla
 from jax._src.lax import linalg
 from jax._src.lib import xla_client
@@ -128,7 +128,9 @@ def compiler_identity() -> tuple:
     except jax.errors.JaxRuntimeError:  # a plugin need not describe one
         topology = None
     kinds = [(device.client.platform_version, device.platform, device.device_kind, device.id) for device in devices]
-    return jaxlib.__version__, kinds, topology, compiler.get_compile_options(1, 1).SerializeAsString()
+    options = xla_client.CompileOptions()
+    _ = options.executable_build_options.debug_options  # which fills them in
+    return jaxlib.__version__, kinds, topology, options.SerializeAsString()
 
 
 def name_of_key_kind(value: object) -> str | None:

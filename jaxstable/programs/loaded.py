@@ -1,13 +1,13 @@
 """A program that another process has made. It has the executables that are on disk, and no jaxpr."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxstable.compat import config, originals
+from jaxstable.compat import config, jits, originals
 from jaxstable.compat.classes import Aval
 from jaxstable.compat.devices import Devices
 from jaxstable.programs.placement import Placement
-from jaxstable.programs.program import Observer, Program, Shelf, Signature
+from jaxstable.programs.program import Observer, Program, Shelf, Signature, operand_names
 from jaxstable.programs.running import NotStored
 
 
@@ -15,6 +15,7 @@ class Description(NamedTuple):
     """What a caller needs to know of a program, as data."""
 
     name: str
+    labels: Sequence[str | None]  # see `Draft`
     signature: Signature
     argument_types: tuple[Aval, ...]  # that it checks
     has_dropped_rules: bool
@@ -27,6 +28,7 @@ class Description(NamedTuple):
         assert program.accepts is not None
         return cls(
             program.name,
+            program.labels,
             program.signature._replace(context=()),
             program.accepts[1:],
             program.has_dropped_rules,
@@ -51,7 +53,9 @@ class LoadedProgram(Program):
     is_loaded = True
 
     def __init__(self, description: Description, shelf: Shelf, observer: Observer) -> None:
-        self.name, signature, argument_types, self.has_dropped_rules, fixed, used, self.schedule = description
+        self.name, self.labels, signature, argument_types, self.has_dropped_rules, fixed, used, self.schedule = (
+            description
+        )
         self.signature = signature._replace(context=config.trace_context(), inlines_when_staged=False)
         self.accepts = self.signature.context, *argument_types
         self.callbacks, self.rules, self.has_effects = [], [], False
@@ -59,4 +63,5 @@ class LoadedProgram(Program):
         self.placement = Placement(signature.argument_count, signature.embedded, fixed, lambda: used)
         function = no_jaxpr()
         function.__name__ = function.__qualname__ = self.name
+        jits.name_inputs(function, self.name, operand_names(self.labels))
         self._use(originals.jit(function, donate_argnums=signature.donated))

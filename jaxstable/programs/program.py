@@ -115,9 +115,10 @@ class Program:
 
         body = _Body(draft, holes)
         operands = [*draft.operands, *self.scalar_inputs(found)]
+        self.labels: Sequence[str | None] = [*draft.labels, *[None] * (len(operands) - len(draft.labels))]
         function = body.function(name)
         jits.hide_own_frames()
-        jits.name_inputs(function, jits.definition_of(draft.closed), _operand_names(draft.labels, len(operands)))
+        jits.name_inputs(function, jits.definition_of(draft.closed), operand_names(self.labels))
         jitted = originals.jit(function, **_jit_options(draft.signature, len(operands)))
         self._use(jitted)
         with same_on_every_process():
@@ -233,10 +234,9 @@ class Program:
         return Part(hooked, lambda operands: stored(operands) or compile_now(operands))
 
 
-def _operand_names(labels: Sequence[str | None], count: int) -> list[str]:
+def operand_names(labels: Sequence[str | None]) -> list[str]:
     """With JAX's own quotes around a key."""
-    padded = [*labels, *[None] * (count - len(labels))]
-    return [label.replace('"', "'") if label else "constant" for label in padded]
+    return [label.replace('"', "'") if label else "constant" for label in labels]
 
 
 def _jit_options(signature: Signature, operand_count: int) -> dict:

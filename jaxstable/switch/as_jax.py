@@ -11,9 +11,9 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jaxstable.cache import operands
-from jaxstable.cache.compile import find_or_make_program
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.operands import Supplier
+from jaxstable.cache.programs import find_or_make_program
 from jaxstable.cache.runner import Runner
 from jaxstable.capture import generators, kinds, values
 from jaxstable.capture.calls import Call
@@ -75,8 +75,7 @@ def trace_call(
     if found is None:
         return None
     prints = fingerprint.of(found.closed, argument_count, ignore_rules=traces.is_top_level())
-    arrays = read.snapshot.of_kind(Kind.ARRAY, Kind.INPUT) if read else []
-    untraced = [node for node in arrays if read and node.source not in read.state.keyed]
+    untraced = read.untraced_arrays() if read else []
     suppliers = operands.suppliers_of_extras(prints, (), untraced)
     has_drawn = generators.global_states() != generators_before
     return Trace(found, prints, suppliers, untraced, perhaps_stale if has_run else None, has_drawn)

@@ -1,11 +1,13 @@
 """Finds what a call can read before JAX traces it, and whether another call could do without that trace."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import jax
+
 from jaxstable import origins, settings
-from jaxstable.cache.compile import parameter_names_of
+from jaxstable.cache.walker import parameter_names_of
 from jaxstable.capture import kinds, rules, walk, world
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
@@ -30,6 +32,10 @@ class Reading(NamedTuple):
     is_pure: bool
     has_all_arguments: bool  # or else the walk has left out the stateful ones
 
+    def untraced_arrays(self) -> list[Node]:
+        """Those that the function can reach, other than its arguments."""
+        return [node for node in self.snapshot.of_kind(Kind.ARRAY, Kind.INPUT) if node.source not in self.state.keyed]
+
 
 class Unreadable(NamedTuple):
     """A call whose state cannot be guarded."""
@@ -37,17 +43,12 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-def walk_call(call: Call, transform: Transform, name: str) -> Snapshot:
-    names, static = transform.parameter_names or parameter_names_of(call.fun), transform.static.keys_in(call)
-    hints = walk.Hints(may_overdraw=False)
-    return walk.snapshot_of_call(call, transform.usage, name, names, static, settings.max_walk(), hints)
-
-
 def read(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
-    static = transform.static.keys_in(call)
+    names, static = transform.parameter_names or parameter_names_of(call.fun), transform.static.keys_in(call)
     try:
-        walked = _without_stateful_arguments(call, static)
-        snapshot = walk_call(walked, transform, name)
+        walked = _replace_stateful(call, static, lambda _: None)
+        hints = walk.Hints(may_overdraw=False)
+        snapshot = walk.snapshot_of_call(walked, transform.usage, name, names, static, settings.max_walk(), hints)
     except Exception as error:  # which JAX would never have met
         return Unreadable(f"looking at what it reads raised {error!r:.80}")
     if snapshot.must_inline or snapshot.obstacle:
@@ -69,14 +70,21 @@ def _may_reach_outside(snapshot: Snapshot) -> bool:
     return uses_scipy or world.may_be_reached_by(snapshot) or world.holds_a_path(snapshot)
 
 
-def _without_stateful_arguments(call: Call, static: Collection[int | str]) -> Call:
+def read_flattened(call: Call, transform: Transform, name: str) -> Reading | Unreadable:
+    """With the leaves and the tree of each stateful argument in its place, which is all that JAX's trace gets of it."""
+    return read(_replace_stateful(call, transform.static.keys_in(call), jax.tree.flatten), transform, name)
+
+
+def _replace_stateful(call: Call, static: Collection[int | str], replace: Callable[[object], object]) -> Call:
     """To JAX they are pytrees like any other, and to the walk they are not. The call itself if it has none."""
     keyed = (*enumerate(call.args), *call.kwargs.items())
     left_out = {key for key, value in keyed if key not in static and any(map(rules.is_stateful, kinds.leaves(value)))}
     if not left_out:
         return call
-    args = tuple(None if position in left_out else value for position, value in enumerate(call.args))
-    return Call(call.fun, args, {name: None if name in left_out else value for name, value in call.kwargs.items()})
+    args = tuple(replace(value) if position in left_out else value for position, value in enumerate(call.args))
+    return Call(
+        call.fun, args, {name: replace(value) if name in left_out else value for name, value in call.kwargs.items()}
+    )
 
 
 def perhaps_traced_before(snapshot: Snapshot) -> list[Node]:

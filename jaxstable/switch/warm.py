@@ -1,5 +1,6 @@
 """The switch's use of the disk cache. A stored trace stands for one that JAX would make afresh."""
 
+import itertools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -8,19 +9,19 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable import origins, settings
 from jaxstable.cache import operands
-from jaxstable.cache.disk import writes
-from jaxstable.cache.disk.visit import Found, Visit
+from jaxstable.cache.disk.visit import Basis, Found, Visit
 from jaxstable.cache.operands import Supplier
 from jaxstable.capture.calls import Call
 from jaxstable.capture.journal import Journal
-from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.walk import Hints
 from jaxstable.switch import as_jax, reading
 from jaxstable.switch.as_jax import Trace
 from jaxstable.switch.prepared import Prepared, Recipe
-from jaxstable.switch.reading import Reading
+from jaxstable.switch.reading import Reading, Unreadable
 from jaxstable.switch.sharing import SharingRunner, arrays_of_any_value, assigned_by
 from jaxstable.switch.state import Watch
+from jaxstable.tracing import effects
 
 
 class _Stored(NamedTuple):
@@ -39,80 +40,83 @@ def load_or_trace(
     runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence, read: Reading
 ) -> Prepared | None:
     """None if only JAX can run the call."""
-
-    def walk(_: Hints) -> Snapshot:
-        return reading.walk_call(call, runner.transform, runner.function.name)
-
-    visit = Visit.start(runner.function, runner.transform, walk, read.snapshot, Hints())
-    if visit is None:
-        return runner.trace(call, plain, leaves, read)
-    if not read.has_all_arguments:
-        visit.problem = "it takes a stateful module, which only stable_jit can key"
-    found = visit.find(runner.refused)
-    if found is not None and found.snapshot is read.snapshot:
-        loaded = _loaded(runner, found, read)
-        if settings.verify() and not _agrees_with_fresh_trace(loaded, runner, call, plain, leaves):
-            raise AssertionError(
-                f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {runner.function.title} differs from "
-                "the program in the disk cache. Delete that folder. If the manual lists no such cause, report a bug."
-            )
-        return loaded
-    prepared = (
-        _trace(visit, runner, call, plain, leaves, read)
-        if visit.problem is None
-        else runner.trace(call, plain, leaves, read)
-    )
-    runner.function.note_not_stored(visit.problem)
-    return prepared
+    keyed = read if read.has_all_arguments else reading.read_flattened(call, runner.transform, runner.function.name)
+    visit = None
+    if isinstance(keyed, Reading):
+        visit = Visit.start(runner.function, runner.transform, lambda _: keyed.snapshot, keyed.snapshot, Hints())
+    if isinstance(keyed, Unreadable) or visit is None or visit.problem is not None:
+        problem = keyed.reason if isinstance(keyed, Unreadable) else visit.problem if visit else None
+        prepared = runner.trace(call, plain, leaves, read)
+        runner.function.note_not_stored(problem)
+        return prepared
+    if (found := visit.find(runner.refused)) is None:
+        prepared = _trace(visit, runner, call, plain, leaves, read, keyed)
+        runner.function.note_not_stored(visit.problem)
+        return prepared
+    loaded = _loaded(runner, found, read)
+    if settings.verify() and not _agrees_with_fresh_trace(loaded, runner, call, plain, leaves):
+        raise AssertionError(
+            f"JAXSTABLE_VERIFY: at {origins.user_site()}, a fresh trace of {runner.function.title} differs from "
+            "the program in the disk cache. Delete that folder. If the manual lists no such cause, report a bug."
+        )
+    return loaded
 
 
 def _trace(
-    visit: Visit, runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence, read: Reading
+    visit: Visit, runner: SharingRunner, call: Call, plain: Callable, leaves: Sequence, read: Reading, keyed: Reading
 ) -> Prepared | None:
-    snapshot = read.snapshot
-    journal = Journal(snapshot, {})
+    """`keyed` is what the disk cache knows of the call, which has the stateful arguments too."""
+    snapshot = keyed.snapshot
+    journal, perhaps_stale = Journal(snapshot), reading.perhaps_traced_before(snapshot)
     with visit.witness.watching(snapshot):
         trace = as_jax.trace_call(runner.transform, call, plain, len(leaves), read, runner.has_gone_stale)
     if trace is None:
         visit.problem = "only JAX can run it"
         return None
     prepared = runner.prepare_trace(trace, call, leaves, read)
-    written = [(change.record.node, step) for change in journal.changes() for step in change.steps]
+    changes = journal.changes()
+    written = [
+        (each.record.node, step) for each in changes if not effects.is_normalisation(each) for step in each.steps
+    ]
     visit.check(prepared.recipe.program)
-    visit.problem = visit.problem or writes.problem_with(snapshot, written)
     if visit.problem is None and (trace.has_drawn or snapshot.unimported & sys.modules.keys()):
         visit.problem = "its trace draws a random number or imports a module"
     # What JAX has taken from its own cache may be of some earlier state, and was not seen by the witness.
-    if visit.problem is None and trace.must_be_the_same != []:
-        may_trace_again = not visit.witness.has_seen_output and not written
+    if visit.problem is None and (trace.must_be_the_same is None or perhaps_stale):
         with visit.witness.watching(snapshot):
+            may_trace_again = not visit.witness.has_seen_output and not written
             if not (may_trace_again and _agrees_with_fresh_trace(prepared, runner, call, plain, leaves)):
-                visit.problem = "JAX has reused an earlier trace of it, or of a function that it calls"
+                visit.problem = "JAX may have reused an earlier trace of it, or of a function that it calls"
     visit.shelve(prepared.recipe.program)
     if visit.problem is None:
-        _keep(visit, trace._replace(must_be_the_same=[]), prepared, read)
+        stored = _stored(trace, prepared, keyed, is_reusable=read.is_pure)
+        arguments = [node for node in snapshot.of_kind(Kind.INPUT, Kind.SCALAR) if node.source in keyed.state.keyed]
+        normalised = {(each.record.node, step) for each in changes for step in each.steps}.difference(written)
+        basis = Basis(snapshot, Hints(), {*arguments, *stored.swappable, *stored.unused}, (), normalised, written)
+        visit.keep(basis, prepared.recipe.program, lambda: stored)
     return prepared
 
 
-def _keep(visit: Visit, trace: Trace, prepared: Prepared, read: Reading) -> None:
-    snapshot, recipe = read.snapshot, prepared.recipe
-    swappable, unused = arrays_of_any_value(trace, snapshot, prepared.captured)
-    nodes = {position: each for position, each in enumerate(trace.suppliers) if isinstance(each, Node)}
-    suppliers = [nodes.get(position, array) for position, array in enumerate(prepared.captured)]
-    is_reusable = read.is_pure and as_jax.has_fixed_metadata(trace.found.out_tree)
-    stored = _Stored(recipe.out_tree, recipe.forwarded, recipe.borrowed, suppliers, swappable, unused, is_reusable)
-    arguments = [node for node in snapshot.of_kind(Kind.INPUT, Kind.SCALAR) if node.source in read.state.keyed]
-    labels = [*trace.found.argument_names, *map(operands.label_of, suppliers)]
-    visit.keep(snapshot, Hints(), {*arguments, *swappable, *unused}, (), recipe.program, labels, stored)
+def _stored(trace: Trace, prepared: Prepared, keyed: Reading, is_reusable: bool) -> _Stored:
+    untraced, recipe = keyed.untraced_arrays(), prepared.recipe
+    found = operands.suppliers_of_extras(trace.fingerprint, (), untraced)
+    trace = trace._replace(untraced=untraced, suppliers=found, must_be_the_same=[])
+    swappable, unused = arrays_of_any_value(trace, keyed.snapshot, prepared.captured)
+    suppliers = [
+        each if isinstance(each, Node) else array for each, array in itertools.zip_longest(found, prepared.captured)
+    ]
+    is_reusable = is_reusable and as_jax.has_fixed_metadata(trace.found.out_tree)
+    return _Stored(recipe.out_tree, recipe.forwarded, recipe.borrowed, suppliers, swappable, unused, is_reusable)
 
 
 def _loaded(runner: SharingRunner, found: Found, read: Reading) -> Prepared:
     stored: _Stored = found.contents
-    state = read.state.with_inputs({node.source for node in (*stored.swappable, *stored.unused)})
-    watch = Watch.of(state, assigned_by(read.snapshot), arrays=[node.source for node in stored.swappable])
+    swappable, unused = (stored.swappable, stored.unused) if stored.is_reusable else ((), ())
+    state = read.state.with_inputs({node.source for node in (*swappable, *unused)})
+    watch = Watch.of(state, assigned_by(read.snapshot), arrays=[node.source for node in swappable])
     recipe = Recipe(found.program, stored.out_tree, stored.forwarded, stored.borrowed, watch, read.is_pure, found.key)
     captured = [each.value if isinstance(each, Node) else each for each in stored.suppliers]
-    prepared = Prepared(recipe, captured, [node.value for node in stored.swappable if node.source in watch.arrays])
+    prepared = Prepared(recipe, captured, [node.value for node in swappable])
     if stored.is_reusable:
         runner.share(prepared, stored.suppliers, (), read.snapshot)
     runner.function.note_load(read.state.facts)

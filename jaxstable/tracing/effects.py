@@ -70,7 +70,7 @@ class Effects:
                 if is_to_copy and node.stateful:
                     if self._request.transform.repeats_structure or _is_in_a_value(node):
                         found.append(change)
-                elif _is_normalisation(change):
+                elif is_normalisation(change):
                     self.equivalents[node.children[CONTENTS]] = change.after[CONTENTS]
                 elif self._is_plain(change):
                     repeated, standing = divider.divide(change)
@@ -92,7 +92,7 @@ class Effects:
         node = change.record.node
         if change.record.target is not node.value and (node.stateful or node in self._snapshot.scratch):
             return False
-        return not _is_normalisation(change)
+        return not is_normalisation(change)
 
     def _add_repeated(self, change: Change, take_back: bool) -> None:
         node = change.record.node
@@ -187,7 +187,7 @@ def _is_resized(change: Change) -> bool:
     return is_unbounded and len(change.after) != len(change.before)
 
 
-def _is_normalisation(change: Change) -> bool:
+def is_normalisation(change: Change) -> bool:
     cell = change.record.node
     if cell.kind is not Kind.CELL or cell.parent is None or CONTENTS not in cell.children:
         return False

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from absl import flags
+from beartype import BeartypeConf
 from checks import assert_close, python_calls
 from flax import nnx
 from IPython.core.inputtransformer2 import TransformerManager
@@ -62,6 +64,8 @@ EXAMPLES = {
     integrations.nnx.NnxPrefix: lambda: nnx.prefix(nnx_linear(), {...: None}, graph=True),
     integrations.equinox.EquinoxModule: lambda: Scaled(2.0),
     integrations.equinox.EquinoxMethod: lambda: Scaled(2.0).apply,
+    integrations.absl.FlagValues: flags.FlagValues,
+    integrations.type_checkers.BeartypeSettings: BeartypeConf,
 }
 each_rule = pytest.mark.parametrize("rule_class", EXAMPLES, ids=lambda cls: cls.__name__)
 

@@ -6,7 +6,7 @@ import math
 import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from jaxstable import origins
 from jaxstable.cache.disk import definitions
 from jaxstable.cache.disk.folder import digest
-from jaxstable.capture import layouts, objects, values
+from jaxstable.capture import layouts, objects, rules, values
 from jaxstable.capture.sources import Source
 from jaxstable.compat import devices, executables, pytrees
 from jaxstable.compat.classes import ArrayImpl, Aval, KeyArray
@@ -25,17 +25,27 @@ _SPELLED_BY_REPR = frozenset({bool, int, str, bytes, range, type(None), type(...
 _MAX_KEPT_LENGTH = 64  # longer text is replaced by its digest
 
 
+class _Spelled(NamedTuple):
+    value: object  # to hold it keeps its id from being reused
+    text: str
+    problem: str | None = None
+
+
 class Encoder:
     """Remembers the text of each object. What has none gets the name of its type, and is noted as a `problem`."""
 
     def __init__(self) -> None:
         self.problem: str | None = None  # the first, as a phrase such as "a Lock, which ..."
-        self._texts: dict[int, tuple[object, str]] = {}  # holding each object keeps its id from being reused
+        self._texts: dict[int, _Spelled] = {}  # by the id of the object
         self._sources: dict[tuple, str] = {}
         self._namesakes: dict[str, int] = {}
+        self._generated_prefixes = tuple(prefix for each in rules.libraries for prefix in each.generated_prefixes)
+        self._generated: dict[str, int] = {}
 
     def text(self, value: Any) -> str:
         cls = type(value)
+        if cls is str and value.startswith(self._generated_prefixes):
+            return f"generated#{self._generated.setdefault(value, len(self._generated))}"
         if cls in _SPELLED_BY_REPR:
             return repr(value)
         if cls is Source:
@@ -64,10 +74,14 @@ class Encoder:
 
     def _remembered(self, value: object, spell: Callable[[Any], str]) -> str:
         if id(value) not in self._texts:
-            self._texts[id(value)] = value, f"cycle {getattr(type(value), '__name__', '')}"
+            self._texts[id(value)] = _Spelled(value, f"cycle {getattr(type(value), '__name__', '')}")
+            earlier, self.problem = self.problem, None
             text = spell(value)
-            self._texts[id(value)] = value, text if len(text) <= _MAX_KEPT_LENGTH else digest(text)
-        return self._texts[id(value)][1]
+            text = text if len(text) <= _MAX_KEPT_LENGTH else digest(text)
+            self._texts[id(value)], self.problem = _Spelled(value, text, self.problem), earlier
+        spelled = self._texts[id(value)]
+        self.problem = self.problem or spelled.problem
+        return spelled.text
 
     def _source(self, source: tuple) -> str:
         if source not in self._sources:
@@ -81,9 +95,7 @@ class Encoder:
             return f"{cls.__name__}({','.join(map(self.text, value))})"
         if cls is float:
             return f"float({value!r},{math.copysign(1, value)})"
-        if issubclass(cls, set | frozenset) and origins.is_library_class(
-            cls
-        ):  # `sets` sees to it that no order matters
+        if issubclass(cls, set | frozenset) and origins.is_library_class(cls):  # `sets` sees that no order matters
             return f"{cls.__name__}({','.join(sorted(map(self.text, value)))})"
         if (parts := _parts_of(value)) is not None:
             return f"{cls.__name__}{self.text(parts)}"

@@ -1,15 +1,11 @@
 """What is stored of a wrapper's trace, from which another process makes the same entry."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jaxstable.cache import operands
-from jaxstable.cache.disk import writes
-from jaxstable.cache.disk.encoding import Encoder
-from jaxstable.cache.disk.folder import digest
+from jaxstable.cache import verification
 from jaxstable.cache.disk.pickling import WithLines
-from jaxstable.cache.disk.visit import Visit
+from jaxstable.cache.disk.visit import Basis, Visit
 from jaxstable.cache.entry import Expected
 from jaxstable.cache.outcome import Outcome
 from jaxstable.programs.program import Program
@@ -35,28 +31,18 @@ class Stored(NamedTuple):
 
 
 def keep(
-    visit: Visit,
-    traced: TracedCall,
-    outcome: Outcome,
-    program: Program,
-    history: TraceHistory,
-    expected: Expected,
-    is_new_program: bool,
+    visit: Visit, traced: TracedCall, outcome: Outcome, program: Program, history: TraceHistory, is_new_program: bool
 ) -> None:
-    snapshot, results, required = traced.request.snapshot, outcome.results, outcome.requirements
-    visit.problem = writes.problem_with(snapshot, traced.recording.effects.standing)
-    if visit.problem is not None:
-        return
-    stored = Stored(
-        outcome._replace(results=results._replace(policy=None, totals={}, constants=())),
-        WithLines(results.policy),
-        dataclasses.replace(history, first_numbers={}),
-        expected._replace(summary=lasting(expected.summary)),
-        is_new_program,
-    )
-    labels: Sequence[str | None] = list(map(operands.label_of, outcome.suppliers))
-    visit.keep(snapshot, history.hints, required.inputs, required.formulas, program, labels, stored)
+    def contents() -> Stored:
+        return Stored(
+            outcome._replace(results=outcome.results._replace(policy=None, totals={}, constants=())),
+            WithLines(outcome.results.policy),
+            dataclasses.replace(history, first_numbers={}),
+            verification.for_disk(verification.expected_of(traced)),
+            is_new_program,
+        )
 
-
-def lasting(summary: Hashable) -> str:
-    return digest(Encoder().text(summary))
+    required, effects = outcome.requirements, traced.recording.effects
+    inputs, formulas = required.inputs, required.formulas
+    basis = Basis(traced.request.snapshot, history.hints, inputs, formulas, effects.repeated, effects.standing)
+    visit.keep(basis, program, contents)

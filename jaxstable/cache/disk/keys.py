@@ -9,13 +9,12 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxstable import origins
-from jaxstable.cache.disk import sets
+from jaxstable.cache.disk import sets, trusted
 from jaxstable.cache.disk.encoding import Encoder
 from jaxstable.cache.disk.folder import digest
-from jaxstable.capture import generators, keys, layouts, values
+from jaxstable.capture import generators, keys, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
-from jaxstable.capture.sources import LITERAL, Source
+from jaxstable.capture.sources import LITERAL, Source, Step
 from jaxstable.capture.walk import Hints
 from jaxstable.guards import build, plan
 from jaxstable.guards.build import Requirements
@@ -29,6 +28,7 @@ class Recipe(NamedTuple):
     imports: tuple[str, ...]  # that the function makes, and that the walk must follow
     inputs: frozenset[int]  # positions among the nodes, which the formulas follow
     formulas: tuple[Source, ...]
+    unchanged: tuple[tuple[int, Step], ...]  # see `writes.without_a_sign`
     variables: tuple[str, ...]  # of the environment, which it reads
 
 
@@ -77,7 +77,7 @@ def _has_fixed_hashes() -> bool:
 
 def _problem_with(snapshot: Snapshot) -> str | None:
     if snapshot.obstacle is not None:
-        return "it has no guard"
+        return "it is traced on every call"
     return "it uses `id` or `hash`, whose values differ between processes" if snapshot.sees_addresses else None
 
 
@@ -94,15 +94,7 @@ def _parts(
             yield check.source, _parts_of_check(check, nodes.get(check.source))
     for source, known in guard_plan.known.items():
         yield source, (source, known)
-    # One process trusts these to stay in place. Another may have patched them, or have another version.
-    for source, value in snapshot.trusted_names.items():
-        yield source, (source, plan.Identity(value))
-    packages = sorted({origins.package_of(name) for name in snapshot.library_modules} & sys.modules.keys())
-    yield None, [(name, str(vars(sys.modules[name]).get("__version__"))) for name in packages]
-    yield None, [plan.Identity(sys.modules[name]) for name in sorted(snapshot.library_modules & sys.modules.keys())]
-    for node in snapshot.of_kind(Kind.TREE):  # the metadata of a wrapper numbers its options
-        if (read_options := layouts.options_reader(type(node.value))) is not None:
-            yield node.source, (node.source, read_options(node.value))
+    yield from trusted.parts_of(snapshot)
 
 
 def _parts_of_check(check: plan.Check, node: Node | None) -> tuple:

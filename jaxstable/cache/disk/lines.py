@@ -1,4 +1,4 @@
-"""Names a line by the instruction on it, so that a stored message has today's line number in it."""
+"""Names a line by the instructions on it, so that a stored message has today's line number in it."""
 
 import re
 import types
@@ -8,14 +8,12 @@ from jaxstable import origins
 from jaxstable.capture import bytecode
 from jaxstable.capture.snapshot import Kind, Snapshot
 
-_DEFINITION = -1  # in place of an offset, for the first line of the code
-
 
 class Place(NamedTuple):
-    """One instruction."""
+    """The instructions of one line."""
 
     code: int  # its position in `Lines.codes`
-    offset: int
+    positions: tuple[int, ...]  # in that code. Empty for the first line of the code
 
 
 class Lines:
@@ -29,18 +27,20 @@ class Lines:
     def place_of(self, filename: str, line: int) -> Place | None:
         in_file = [(number, code) for number, code in enumerate(self.codes) if code.co_filename == filename]
         for number, code in in_file:
-            for start, _, found in code.co_lines():
-                if found == line and line != code.co_firstlineno:
-                    return Place(number, start)
-        return next((Place(number, _DEFINITION) for number, code in in_file if code.co_firstlineno == line), None)
+            positions = tuple(n for n, (found, *_) in enumerate(code.co_positions()) if found == line)
+            if positions and line != code.co_firstlineno:
+                return Place(number, positions)
+        return next((Place(number, ()) for number, code in in_file if code.co_firstlineno == line), None)
 
     def line_at(self, place: Place | None) -> tuple[str, int]:
         """With None, the user's line that is running."""
         if place is None:
             return origins.user_site()[:2]
         code = self.codes[place.code]
-        lines = (line for start, end, line in code.co_lines() if start <= place.offset < end)
-        return code.co_filename, next(lines, None) or code.co_firstlineno
+        lines = [line for line, *_ in code.co_positions()]
+        # If the line has been split since, only a new trace can tell which part is meant.
+        (line,) = {lines[position] for position in place.positions} or {code.co_firstlineno}
+        return code.co_filename, line or code.co_firstlineno
 
     def mentions(self) -> re.Pattern:
         """Finds `file:line` for the user's files, and has a group for each of the two."""

@@ -41,12 +41,12 @@ def start(function: FunctionCache) -> None:
             thread.shutdown(wait=False)
 
 
-def settle(function: FunctionCache, key: str, on_disk: Records) -> executables.Loaded | None:
-    """The function needs this executable. Gives it if the guess was right, and otherwise corrects that."""
+def settle(function: FunctionCache, key: str | None, on_disk: Records) -> executables.Loaded | None:
+    """The function needs this executable, or none. Gives it if the guess was right, and otherwise corrects that."""
     guess = _guesses.pop(function, None)
     with records.forgiving():
         if guess is not None and guess.loading is not None and guess.key == key:
             return guess.loading.result()
-        if guess is not None:
+        if guess is not None and guess.key != key:
             on_disk.write(_key_of_guess(function), "guess", key)
     return None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, NamedTuple, cast
 
 from jaxstable.cache.attribution import ProgramObserver
-from jaxstable.cache.disk import keys, machine, pickling, records, shelf
+from jaxstable.cache.disk import keys, machine, pickling, prefetch, records, shelf, writes
 from jaxstable.cache.disk.encoding import Encoder
 from jaxstable.cache.disk.folder import digest
 from jaxstable.cache.disk.keys import Outline, Recipe
@@ -17,6 +17,7 @@ from jaxstable.cache.disk.pickling import Scene, WithLines
 from jaxstable.cache.disk.records import NotStorable, Records
 from jaxstable.cache.disk.shelf import DiskShelf
 from jaxstable.cache.disk.witness import Witness
+from jaxstable.cache.disk.writes import Place
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.walk import Hints
@@ -28,6 +29,17 @@ from jaxstable.tracing.transform import Transform
 
 _MAX_RECIPES = 8  # of one outline
 _programs: weakref.WeakValueDictionary[tuple, LoadedProgram] = weakref.WeakValueDictionary()  # entries may share one
+
+
+class Basis(NamedTuple):
+    """What a trace has depended on, and what it has written."""
+
+    snapshot: Snapshot
+    hints: Hints  # with which that was taken
+    inputs: Collection[Node]
+    formulas: Sequence[Node]
+    repeated: Collection[Place]
+    standing: Collection[Place]
 
 
 class Found(NamedTuple):
@@ -92,6 +104,7 @@ class Visit:
         inputs = {nodes[position] for position in recipe.inputs}
         self._encoder.problem = None
         found = keys.values_text([*outline.loose, *formulas], inputs, self._transform.sees_scalars, self._encoder)
+        found += self._encoder.text([(step, writes.found_at(nodes[n], step)) for n, step in recipe.unchanged])
         if problem := outline.problem or (self._encoder.problem and f"it uses {self._encoder.problem}"):
             raise NotStorable(problem)
         return digest(repr((self._key, outline.digest, found, [(name, os.getenv(name)) for name in recipe.variables])))
@@ -123,13 +136,13 @@ class Visit:
         key = self._entry_key(recipe, snapshot, formulas)
         if key in refused or (data := self._records.read(key, "entry")) is None:
             return None
-        program_digest, description, labels, contents = pickling.loads(data, self._scene(snapshot, (), formulas))
-        return Found(key, snapshot, recipe.hints, self._program(program_digest, description, labels), contents)
+        program_digest, description, contents = pickling.loads(data, self._scene(snapshot, (), formulas))
+        return Found(key, snapshot, recipe.hints, self._program(program_digest, description), contents)
 
-    def _program(self, program_digest: str, description: Description, labels: Sequence[str | None]) -> LoadedProgram:
+    def _program(self, program_digest: str, description: Description) -> LoadedProgram:
         key = self._function, self._records, program_digest, description.signature, config.trace_context()
         if (program := _programs.get(key)) is None or (description.schedule and not program.schedule):
-            observer = ProgramObserver(self._function, labels)
+            observer = ProgramObserver(self._function, description.labels)
             stored = DiskShelf(self._records, program_digest, description.name, description.signature, observer)
             stored.is_open = True
             program = _programs[key] = LoadedProgram(description, stored, observer)
@@ -142,6 +155,8 @@ class Visit:
     def shelve(self, program: Program) -> None:
         """To be called before the program's parts are made. Nothing is written until an entry is kept."""
         self.check(program)
+        if self.problem is not None:
+            prefetch.settle(self._function, None, self._records)
         if self.problem is not None or (
             isinstance(program.shelf, DiskShelf) and program.shelf.records is self._records
         ):
@@ -154,44 +169,39 @@ class Visit:
         except Exception as error:
             self.problem = records.why_not(error)
 
-    def keep(
-        self,
-        snapshot: Snapshot,
-        hints: Hints,
-        inputs: Collection[Node],
-        formulas: Sequence[Node],
-        program: Program,
-        labels: Sequence[str | None],
-        contents: object,
-    ) -> None:
-        """Store an entry for the calls that differ from this one only in their `inputs`, or set `problem`."""
-        if self.problem is not None:
-            return
+    def keep(self, basis: Basis, program: Program, contents: Callable[[], object]) -> None:
+        """Store an entry for the calls that differ from this one only in their inputs, or set `problem`."""
+        try:
+            self.problem = self.problem or writes.problem_with(basis.snapshot, basis.standing)
+            if self.problem is None:
+                self._write(basis, program, contents())
+        except Exception as error:
+            self.problem = records.why_not(error)
+
+    def _write(self, basis: Basis, program: Program, contents: object) -> None:
         assert isinstance(program.shelf, DiskShelf) and self._key is not None
+        snapshot, hints, inputs, formulas, repeated, standing = basis
         recipe = Recipe(
             hints,
             tuple(sorted(self._first.unimported & sys.modules.keys())),
             frozenset(n for n, node in enumerate([*snapshot.nodes, *formulas]) if node in inputs),
             tuple(node.source for node in formulas),
+            tuple(writes.without_a_sign(snapshot, {*repeated, *standing})),
             tuple(sorted(self.witness.variables)),
         )
-        try:
-            stored = program.shelf.program_digest, Description.of(program), labels, contents
-            data = pickling.dumps(stored, self._scene(snapshot, inputs, formulas))
-            self._records.write(self._entry_key(recipe, snapshot, formulas), "entry", data)
-            if recipe not in (known := self._recipes()):
-                self._records.write(self._key, "recipes", [recipe, *known][:_MAX_RECIPES])
-            program.shelf.is_open = True
-        except Exception as error:
-            self.problem = records.why_not(error)
+        stored = program.shelf.program_digest, Description.of(program), contents
+        data = pickling.dumps(stored, self._scene(snapshot, inputs, formulas))
+        self._records.write(self._entry_key(recipe, snapshot, formulas), "entry", data)
+        if recipe not in (known := self._recipes()):
+            self._records.write(self._key, "recipes", [recipe, *known][:_MAX_RECIPES])
+        program.shelf.is_open = True
 
     # Verdicts: that a call cannot be one program. A wrong one costs only time, so its key may have a `problem`
 
     def _verdict_key(self) -> str:
-        """Floats seldom decide that. Nor do the integers of a piece, which is closed for all of them at once."""
+        """A number may decide which lines run. But a piece is closed for all numbers at once, as in one process."""
         numbers = [node.value for node in self._outline.loose if node.kind in (Kind.SCALAR, Kind.CONSTANT)]
-        whole = [] if self._transform.is_piece else [number for number in numbers if isinstance(number, int)]
-        return digest(repr((self._key, whole)))
+        return digest(repr((self._key, [] if self._transform.is_piece else numbers)))
 
     def find_verdict(self) -> Any:
         with records.forgiving():

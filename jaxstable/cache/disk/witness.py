@@ -1,9 +1,11 @@
 """Watches a trace for reads of the world. Each new process would make those again, so none may come from the disk."""
 
 import contextlib
+import io
 import os
+import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import BuiltinMethodType, FrameType, MethodType
 from typing import Any
 
 from jaxstable import origins
@@ -13,9 +15,12 @@ from jaxstable.capture.snapshot import Kind, Snapshot
 from jaxstable.capture.world import Touch
 from jaxstable.programs import fresh
 
-_READ_VARIABLE = type(os.environ).__getitem__.__code__
+_READ_VARIABLE, _LIST_VARIABLES = (vars(type(os.environ))[name].__code__ for name in ("__getitem__", "__iter__"))
 _HARMLESS = ("getenv", "Lock", "RLock", "acquire", "allocate_lock", "release")  # the first becomes part of the key
-_MAY_DRAW = ("numpy.random", "scipy")
+# What an installed package asks of these concerns only its own running.
+_HOUSEKEEPING = ("gc", "linecache", "logging", "posixpath", "sys", "threading", "traceback", "warnings", "weakref")
+_LOOK_FOR_PACKAGES = ("importlib.metadata", "importlib.resources", "importlib.util")
+_MAY_READ = ("importlib", "numpy.random", "scipy")
 
 
 class Witness:
@@ -30,7 +35,8 @@ class Witness:
     def watching(self, snapshot: Snapshot) -> Iterator[None]:
         """The profile hook slows a trace, so it is set only where the walk has found a way outside."""
         for node in snapshot.of_kind(Kind.KNOWN):
-            if issubclass(type(getattr(node.value, "__self__", None)), generators.CLASSES):
+            is_method = type(node.value) in (MethodType, BuiltinMethodType)
+            if is_method and issubclass(type(node.value.__self__), generators.CLASSES):
                 self._note(f"it uses `{node.label}` of a global random generator")
         if not _may_reach_outside(snapshot):
             yield
@@ -40,29 +46,51 @@ class Witness:
             yield
         if any(state != before[name] for name, state in generators.global_states(before).items()):
             self._note("it draws from a global random generator")
+        for node in snapshot.of_kind(Kind.IDENTITY) if self.has_seen_output else ():
+            if issubclass(type(node.value), io.IOBase) and node.value not in (sys.stdout, sys.stderr):
+                self._note(f"it may print to `{node.label}`, which a warm start would leave out")
 
     def _note(self, problem: str) -> None:
         self.problem = self.problem or problem
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            if argument is open and is_watched(_on_behalf_of(frame)):
-                self._note(f"it opens a file at {origins.site_of(_on_behalf_of(frame))}")
+            if argument is open or argument is os.urandom:
+                self._note_read("opens a file" if argument is open else "makes an unseeded random generator", frame)
             elif is_watched(frame):
-                self._judge(frame, world.touch_of(argument), argument.__name__)
+                self._judge(frame, world.touch_of(argument), str(argument.__module__), argument.__name__)
         elif event == "call" and frame.f_code is _READ_VARIABLE:
             caller = _on_behalf_of(frame)
-            if is_watched(caller) or _reads_environment(caller.f_globals.get("__name__", "")):
+            if is_watched(caller) or _reads_environment(_module_of(caller)):
                 self.variables.add(frame.f_locals["key"])
+        elif event == "call" and frame.f_code is _LIST_VARIABLES:
+            self._note_read("goes through the environment", frame)
         elif event == "call" and frame.f_back is not None and is_watched(frame.f_back):
-            self._judge(frame.f_back, world.touch_of_frame(frame), frame.f_code.co_name)
+            module = _module_of(frame)
+            touch = Touch.OTHER if module.startswith(_LOOK_FOR_PACKAGES) else world.touch_of_frame(frame)
+            self._judge(frame.f_back, touch, module, frame.f_code.co_name)
 
-    def _judge(self, caller: FrameType, touch: Touch | None, name: str) -> None:
-        # What else an installed package asks of `os` or `sys` is outside the promise, as it is in one process.
-        is_users = not origins.is_library_file(caller.f_code.co_filename)
-        self.has_seen_output |= touch is Touch.OUTPUT
-        if touch is Touch.INPUT or (touch is Touch.OTHER and is_users and name not in _HARMLESS):
+    def _note_read(self, what: str, frame: FrameType) -> None:
+        """Whoever makes it, unless that is JAX for its own use, or a library while it is imported."""
+        if origins.package_of(_module_of(_on_behalf_of(frame))) in ("jax", "jaxlib", "jaxstable"):
+            return
+        for each in origins.frames(frame):
+            if is_watched(each) or each.f_code.co_name == "<module>":
+                if is_watched(each):
+                    self._note(f"it {what} at {origins.site_of(each)}, which another process must do again")
+                return
+
+    def _judge(self, caller: FrameType, touch: Touch | None, module: str, name: str) -> None:
+        if touch is Touch.OUTPUT or (touch is Touch.OTHER and name in world.LOG_LEVELS):
+            self.has_seen_output = True
+            return
+        is_housekeeping = origins.is_library_file(caller.f_code.co_filename) and module.lstrip("_") in _HOUSEKEEPING
+        if touch is Touch.INPUT or (touch is Touch.OTHER and name not in _HARMLESS and not is_housekeeping):
             self._note(f"it calls `{name}` at {origins.site_of(caller)}, which another process must do again")
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
 
 
 def _on_behalf_of(frame: FrameType) -> FrameType:
@@ -75,6 +103,6 @@ def _reads_environment(module: str) -> bool:
 
 def _may_reach_outside(snapshot: Snapshot) -> bool:
     for module in snapshot.library_modules:
-        if module.startswith(_MAY_DRAW) or not origins.is_stateless_package(module) or _reads_environment(module):
+        if module.startswith(_MAY_READ) or not origins.is_stateless_package(module) or _reads_environment(module):
             return True
     return world.may_be_reached_by(snapshot) or world.holds_a_path(snapshot)

@@ -264,7 +264,9 @@ def _read_contents(walk: Walk, demand: Demand, only: Step | None) -> None:
     unread = rule.unread_attributes(value)
     # Items come first, so that a position in `contents` is the position in the mapping too.
     for position, (step, part) in enumerate(contents.items()):
-        if step.how == ATTR and (step.key in unread or step.key in jits.DESCRIPTIVE_ATTRIBUTES):
+        if step.how in (ATTR, SLOT) and step.key in unread:
+            continue
+        if step.how == ATTR and step.key in jits.DESCRIPTIVE_ATTRIBUTES:
             continue
         if step.how == ATTR and step.key in members.DESCRIPTIVE:
             walk.read_if_named(node, step)

@@ -140,7 +140,7 @@ def test_edit_starts_warm(restart, source, old, new):
 
 
 NOT_STORED = {
-    "has no guard": "steps = iter([1, 1])\ndef core(x): return x * next(steps)",
+    "traced on every call": "steps = iter([1, 1])\ndef core(x): return x * next(steps)",
     "callback": "def core(x): return jax.pure_callback(np.sin, x, x)",
     "known only by its identity": "class T: k = 2\njs.key_by(T)\nt = T()\ndef core(x): return x * t.k",
     "is an address": "class T: k = 2\njs.key_by(T, id)\nt = T()\ndef core(x): return x * t.k",
@@ -155,7 +155,11 @@ NOT_STORED = {
     "`read_text`": "path = pathlib.Path(__file__)\ndef core(x): return x * len(path.read_text())",
     "`time`": "def core(x): return x * (time.time() > 0)",
     "global random generator": "def core(x):\n    np.random.seed(0)\n    return x * np.random.rand()",
-    "another process must do again": "def core(x): return x * (np.random.default_rng().random() < 2)",
+    "`getrandbits`": "def core(x): return x * (np.random.default_rng().random() < 2)",
+    "unseeded random generator": "from scipy.stats import qmc\ndef core(x): return x * (qmc.Sobol(1).random(1)[0] < 2)",
+    "may print to `log`": "import io\nlog = io.StringIO()\ndef core(x):\n    print('ok', file=log)\n    return x",
+    "writes to `ranks`": "ranks = []\ndef core(x):\n    ranks.append(x.ndim)\n    return x",
+    "writes to `shapes`": "shapes = set()\ndef core(x):\n    shapes.add(x.shape)\n    return x",
     "writes to `seen`": "seen = {}\ndef core(x):\n    seen['shape'] = x.shape\n    return x",
     "the set `S`": "S = {'a', 'b'}\ndef core(x): return x * len(''.join(S))",
 }
@@ -170,6 +174,29 @@ def test_what_cannot_be_keyed_is_not_stored(restart, tmp_path, monkeypatch, reas
         assert done.traces and done.compiles
     assert reason in explanation.partition("not stored in the disk cache, because")[2]
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_write_that_changed_nothing_is_not_lost(restart):
+    source = """
+        state = dict(bad_epochs=START)
+        def core(x):
+            state["bad_epochs"] = 0
+            return x / 2
+    """
+    for start in ("0", "0", "5"):
+        job = restart(source.replace("START", start))
+        js.stable_jit(job.core)(X)
+        assert job.state == {"bad_epochs": 0}
+
+
+def test_number_that_forced_pieces_is_part_of_the_verdict(restart):
+    source = "LIMIT = 1.5\ndef core(x): return x[x > LIMIT].sum() if LIMIT > 0 else x.sum()"
+    explanations = []
+    for limit in ("1.5", "0.0"):
+        fast = js.cond_dispatch(restart(source.replace("1.5", limit)).core)
+        fast(X)
+        explanations.append(fast.explain())
+    assert ["pieces" in each for each in explanations] == [True, False]
 
 
 def test_file_that_a_nested_wrapper_has_read_is_not_stored(restart):

@@ -132,6 +132,14 @@ def test_error_names_todays_line(restart):
     assert traceback.extract_tb(raised.tb)[-1].line == 'raise TooLarge("it is")'
 
 
+def test_error_names_the_right_half_of_a_split_line(restart):
+    source = "def core(x):\n    if x.sum() > 100: raise ValueError('large')\n    return x"
+    js.cond_dispatch(restart(source).core)(X)
+    with pytest.raises(ValueError, match="large") as raised:
+        js.cond_dispatch(restart(source.replace(": raise", ":\n        raise")).core)(X * 100)
+    assert traceback.extract_tb(raised.tb)[-1].line == "raise ValueError('large')"
+
+
 def test_arm_that_no_process_has_taken_is_compiled_and_stored(restart):
     source = """
         def core(x):
@@ -223,6 +231,27 @@ class TestSwitch:
             with js.install():
                 jax.jit(job.core)(X)
             assert job.seen == {"shape": X.shape}
+
+    def test_function_of_a_library_that_jax_has_traced_before(self, restart):
+        source = "import optax\nrate = optax.cosine_decay_schedule(0.1, 10)\ndef core(x): return rate(x)"
+        with js.install():
+            runs = [work(jax.jit(restart(source).core), X) for _ in range(2)]
+        assert [each.is_warm for each in runs] == [False, True]
+        assert_close(runs[1].result, restart(source).core(X))
+
+    def test_nnx_module_as_an_argument(self, restart, nnx):
+        source = """
+            from flax import nnx
+            model = nnx.Linear(4, 2, rngs=nnx.Rngs(SEED))
+            def core(model, x): return model(x)
+        """
+        runs = []
+        for seed in "01":
+            job = restart(source.replace("SEED", seed))
+            with js.install():
+                runs.append(work(jax.jit(job.core), job.model, X))
+            assert_close(runs[-1].result, job.model(X))
+        assert [each.is_warm for each in runs] == [False, True]
 
     def test_stale_inner_trace_is_not_stored(self, restart):
         source = """

@@ -163,6 +163,20 @@ def test_package_that_changes_under_a_running_process_is_not_stored(project):
     assert result == 2.0 and "gains.py has changed since this process started" in explanation
 
 
+def test_type_checked_function_starts_warm(project):
+    """beartype puts addresses into the names in the code that it generates."""
+    project.write_job("""
+        from beartype import beartype
+        from jaxtyping import Array, Float, jaxtyped
+
+        @jaxtyped(typechecker=beartype)
+        def core(x: Float[Array, "n"]) -> Float[Array, "n"]: return x * 2
+        print(work(lambda: js.stable_jit(core)(np.ones(1, "float32"))))
+    """)
+    cold, warm = project.run(), project.run()
+    assert (cold[0], cold[2], warm) == ([2.0], 1, [[2.0], 0, 0])
+
+
 def test_module_that_the_function_imports(project):
     project.write_job(
         "def core(x):\n    import late\n    return x * late.K\nprint(work(lambda: js.stable_jit(core)(1.0)))"
@@ -174,6 +188,53 @@ def test_module_that_the_function_imports(project):
         return result, bool(traces)
 
     assert [run(2), run(2), run(3)] == [(2.0, True), (2.0, False), (3.0, True)]
+
+
+def test_optional_import_that_appears(project):
+    project.write_job("""
+        def core(x):
+            try:
+                from local_settings import gain
+            except ImportError:
+                gain = 2
+            return x * gain
+        print(work(lambda: js.stable_jit(core)(1.0)))
+    """)
+    assert [project.run()[0], project.run()] == [2.0, [2.0, 0, 0]]
+    project.write("local_settings.py", "gain = 5")
+    assert project.run()[0] == 5.0
+
+
+def test_installed_code_that_reads_the_world(project):
+    project.write(
+        "site-packages/gains.py",
+        """
+        config = functools.cache(lambda: float(pathlib.Path("gain.txt").read_text()))
+        def memoised(x): return x * config()
+        def from_a_file(x): return x * np.fromfile("gain.txt", sep=" ")[0]
+        def from_the_command_line(x): return x * float(sys.argv[1])
+        """,
+    )
+    project.write_job("""
+        import gains
+        gains.config()
+        print([float(js.stable_jit(f)(1.0)) for f in (gains.memoised, gains.from_a_file, gains.from_the_command_line)])
+    """)
+    for gain in "23":
+        project.write("gain.txt", gain)
+        assert project.run("job.py", gain, PYTHONPATH=project.folder / "site-packages") == [float(gain)] * 3
+
+
+def test_abseil_flags(project):
+    project.write_job("""
+        from absl import flags
+        flags.DEFINE_integer("gain", 2, "")
+        flags.FLAGS(sys.argv)
+        def core(x): return x * flags.FLAGS.gain
+        print(work(lambda: js.stable_jit(core)(1.0)))
+    """)
+    runs = [project.run("job.py", f"--gain={gain}") for gain in (3, 3, 4)]
+    assert runs == [[3.0, 1, 1], [3.0, 0, 0], [4.0, 1, 1]]
 
 
 def test_order_of_a_set_is_keyed_by_a_fixed_seed(project):
