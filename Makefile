@@ -11,6 +11,9 @@ QUICK_TESTS := \
 	tests/api/test_shard_map.py::test_gradient_reaches_a_captured_weight \
 	tests/api/test_shard_map.py::test_shared_condition_guards_a_collective \
 	tests/api/test_shard_map.py::test_divergent_collective_raises_instead_of_hanging \
+	tests/cache/disk/test_keys.py \
+	tests/cache/disk/test_loaded.py \
+	tests/cache/disk/test_sets.py \
 	tests/capture/test_bytecode.py \
 	tests/capture/test_callables.py \
 	tests/compat \

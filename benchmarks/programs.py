@@ -1,6 +1,7 @@
-"""Whole programs that recompile: unchanged under the switch, and refits under one `stable_jit`."""
+"""Whole programs that recompile: unchanged under the switch, refits under one `stable_jit`, and new processes."""
 
 import json
+import os
 import pathlib
 import runpy
 import statistics
@@ -56,6 +57,35 @@ def refits():
         yield Result(f"NUTS refit, {library}", "as written", ours / theirs, ours, theirs)
 
 
+def _first_step(transform, **variables):
+    command = [sys.executable, pathlib.Path(__file__).with_name("first_step.py"), transform]
+    environment = {**os.environ, "JAXSTABLE_CACHE_DIR": "", **variables}
+    return float(subprocess.run(command, check=True, capture_output=True, env=environment).stdout)
+
+
+def _first_steps():
+    """In new processes: with no cache, then with each cache while it is filled, then with each cache again."""
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
+        jaxs_cache = {"JAX_COMPILATION_CACHE_DIR": theirs, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        times = {"jax, no cache": _first_step("jax"), "ours, no cache": _first_step("jaxstable")}
+        for state in ("cold", "warm"):
+            times[f"ours, {state}"] = _first_step("jaxstable", JAXSTABLE_CACHE_DIR=ours)
+            times[f"jax, {state}"] = _first_step("jax", **jaxs_cache)
+        return times
+
+
+def warm_start():
+    rounds = [_first_steps() for _ in range(5)]
+    for name, against, ours, theirs in (
+        ("first step, disk cache", "JAX's persistent cache", "ours, warm", "jax, warm"),
+        ("first step, disk cache", "jax.jit with no cache", "ours, warm", "jax, no cache"),
+        ("first step, filling the disk cache", "stable_jit with no cache", "ours, cold", "ours, no cache"),
+    ):
+        columns = zip(*((times[ours] / times[theirs], times[ours], times[theirs]) for times in rounds))
+        yield Result(name, against, *map(statistics.median, columns))
+
+
 def run():
     yield from switch()
     yield from refits()
+    yield from warm_start()
