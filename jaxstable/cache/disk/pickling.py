@@ -79,7 +79,7 @@ class _Pickler(pickle.Pickler):
     """Copies only what is known to mean the same as a copy."""
 
     def __init__(self, file: io.BytesIO, scene: Scene, has_lines: bool) -> None:
-        super().__init__(file)
+        super().__init__(file, protocol=4)  # from 5 on, NumPy hands over buffers in place of bytes
         self._scene = scene
         self._mentions = scene.lines.mentions() if has_lines else None
 
