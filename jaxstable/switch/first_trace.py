@@ -24,7 +24,7 @@ def first_trace(runner: SharingRunner, call: Call, plain: Callable, leaves: Sequ
         if code is not None and not origins.is_library_file(code.co_filename):
             notices.unwatched(runner, read.reason)
         return runner.trace(call, plain, leaves, None)
-    suspects = [each for each in inner.suspects(read.snapshot) if not notices.are_known(runner, each.changes)]
+    suspects = [each for each in inner.suspects(call.fun, read.snapshot) if not notices.are_known(runner, each.changes)]
     if suspects:
         prepared = _despite(suspects, runner, call, plain, leaves, read)
     elif settings.cache_dir() is None:

@@ -60,9 +60,12 @@ def remember(snapshot: Snapshot) -> None:
             watch_again(function)
 
 
-def suspects(snapshot: Snapshot) -> list[Suspect]:
-    found = []
-    for function in _functions_in(snapshot):
+def suspects(called: Any, snapshot: Snapshot) -> list[Suspect]:
+    """The function that is called now may itself have been traced inside another."""
+    found, functions = [], _functions_in(snapshot)
+    if type(called) is FunctionType and called not in functions:
+        functions.append(called)
+    for function in functions:
         watch = _watches.get(OwnReference(function))
         if watch is not None and not watch.passes(Call(function, (), {})) and (read := _read(function)) is not None:
             found.append(Suspect(function, read.state.changes_since(watch.state)))

@@ -194,6 +194,15 @@ def test_a_helper_that_jax_has_traced_inside_an_earlier_function(report, inner):
     assert listed(report) == ['config["scale"]']
 
 
+def test_such_a_helper_when_it_is_called_directly(report):
+    config = {"scale": 1.0}
+    helper = jax.jit(lambda x: x * config["scale"])
+    jax.jit(lambda x: helper(x) + 1)(X)
+    config["scale"] = 2.0
+    with pytest.warns(UserWarning, match="scale"):
+        assert_close(helper(X), X * 2)
+
+
 def test_a_function_that_draws_is_not_traced_again(report):
     settings = {"scale": 1.0}
     fast = jax.jit(lambda x: x * settings["scale"] + np.random.rand())
