@@ -91,8 +91,8 @@ def _trace(
     if visit.problem is None:
         stored = _stored(trace, prepared, keyed, is_reusable=read.is_pure)
         arguments = [node for node in snapshot.of_kind(Kind.INPUT, Kind.SCALAR) if node.source in keyed.state.keyed]
-        normalised = {(each.record.node, step) for each in changes for step in each.steps}.difference(written)
-        basis = Basis(snapshot, Hints(), {*arguments, *stored.swappable, *stored.unused}, (), normalised, written)
+        normalised = [each.record.node for each in changes if effects.is_normalisation(each)]
+        basis = Basis(snapshot, Hints(), {*arguments, *stored.swappable, *stored.unused}, (), (), written, normalised)
         visit.keep(basis, prepared.recipe.program, lambda: stored)
     return prepared
 

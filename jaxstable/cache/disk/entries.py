@@ -43,6 +43,13 @@ def keep(
         )
 
     required, effects = outcome.requirements, traced.recording.effects
-    inputs, formulas = required.inputs, required.formulas
-    basis = Basis(traced.request.snapshot, history.hints, inputs, formulas, effects.repeated, effects.standing)
+    basis = Basis(
+        traced.request.snapshot,
+        history.hints,
+        required.inputs,
+        required.formulas,
+        effects.repeated,
+        effects.standing,
+        normalised=[node.parent for node in effects.equivalents if node.parent is not None],
+    )
     visit.keep(basis, program, contents)

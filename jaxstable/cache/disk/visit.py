@@ -20,6 +20,7 @@ from jaxstable.cache.disk.witness import Witness
 from jaxstable.cache.disk.writes import Place
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
+from jaxstable.capture.sources import CONTENTS
 from jaxstable.capture.walk import Hints
 from jaxstable.compat import config, traces
 from jaxstable.compat.classes import Aval
@@ -40,6 +41,7 @@ class Basis(NamedTuple):
     formulas: Sequence[Node]
     repeated: Collection[Place]
     standing: Collection[Place]
+    normalised: Collection[Node]  # the cells in which a library has replaced a constant by an equivalent
 
 
 class Found(NamedTuple):
@@ -104,7 +106,8 @@ class Visit:
         inputs = {nodes[position] for position in recipe.inputs}
         self._encoder.problem = None
         found = keys.values_text([*outline.loose, *formulas], inputs, self._transform.sees_scalars, self._encoder)
-        found += self._encoder.text([(step, writes.found_at(nodes[n], step)) for n, step in recipe.unchanged])
+        for position, step in recipe.unchanged:
+            found += self._encoder.text((step, writes.found_at(snapshot, nodes[position], step)))
         if problem := outline.problem or (self._encoder.problem and f"it uses {self._encoder.problem}"):
             raise NotStorable(problem)
         return digest(repr((self._key, outline.digest, found, [(name, os.getenv(name)) for name in recipe.variables])))
@@ -115,7 +118,9 @@ class Visit:
     # Entries
 
     def find(self, refused: Container[str]) -> Found | None:
-        for recipe in self._recipes() if self.problem is None else ():
+        """A number is a literal before it is an input, as in a cold run. The two can differ in the last bit."""
+        recipes = self._recipes() if self.problem is None else []
+        for recipe in sorted(recipes, key=lambda each: len(each.inputs)):
             with records.forgiving():  # such as a formula that divides by this call's zero
                 if (found := self._follow(recipe, refused)) is not None:
                     return found
@@ -136,7 +141,9 @@ class Visit:
         key = self._entry_key(recipe, snapshot, formulas)
         if key in refused or (data := self._records.read(key, "entry")) is None:
             return None
-        program_digest, description, contents = pickling.loads(data, self._scene(snapshot, (), formulas))
+        program_digest, description, cells, contents = pickling.loads(data, self._scene(snapshot, (), formulas))
+        for cell, value in cells:  # as the trace left them, since the keys of later calls were made from that
+            cell.value.cell_contents = value
         return Found(key, snapshot, recipe.hints, self._program(program_digest, description), contents)
 
     def _program(self, program_digest: str, description: Description) -> LoadedProgram:
@@ -180,16 +187,17 @@ class Visit:
 
     def _write(self, basis: Basis, program: Program, contents: object) -> None:
         assert isinstance(program.shelf, DiskShelf) and self._key is not None
-        snapshot, hints, inputs, formulas, repeated, standing = basis
+        snapshot, hints, inputs, formulas, repeated, standing, normalised = basis
         recipe = Recipe(
             hints,
             tuple(sorted(self._first.unimported & sys.modules.keys())),
             frozenset(n for n, node in enumerate([*snapshot.nodes, *formulas]) if node in inputs),
             tuple(node.source for node in formulas),
-            tuple(writes.without_a_sign(snapshot, {*repeated, *standing})),
+            tuple(writes.without_a_sign(snapshot, {*repeated, *standing, *((cell, CONTENTS) for cell in normalised)})),
             tuple(sorted(self.witness.variables)),
         )
-        stored = program.shelf.program_digest, Description.of(program), contents
+        cells = [(cell, cell.value.cell_contents) for cell in normalised]
+        stored = program.shelf.program_digest, Description.of(program), cells, contents
         data = pickling.dumps(stored, self._scene(snapshot, inputs, formulas))
         self._records.write(self._entry_key(recipe, snapshot, formulas), "entry", data)
         if recipe not in (known := self._recipes()):

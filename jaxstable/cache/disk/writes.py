@@ -4,6 +4,7 @@ import dis
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 
+from jaxstable import origins
 from jaxstable.capture import bytecode, kinds, members, objects, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.sources import ALL_ITEMS, ATTR, Step
@@ -54,10 +55,14 @@ def without_a_sign(snapshot: Snapshot, changed: Collection[Place]) -> list[tuple
     ]
 
 
-def found_at(node: Node, step: Step) -> object:
-    """For the key of such a place."""
+def found_at(snapshot: Snapshot, node: Node, step: Step) -> object:
+    """For the key of such a place. An object that the trace could assign is a library's, or one that the walk found."""
     value = node.value if step == ALL_ITEMS else objects.read_stored(node.value, step)
-    if kinds.kind_of(value) is Kind.IDENTITY:
+    if values.is_constant(value) or (step == ALL_ITEMS and all(map(values.is_constant, value))):
+        return value
+    if kinds.kind_of(value) is Kind.IDENTITY or origins.is_library_export(value):
         return Identity(value)
-    is_plain = values.is_constant(value) or (step == ALL_ITEMS and all(map(values.is_constant, value)))
-    return value if is_plain else type(value).__qualname__
+    held = {id(each) for each in (value if step == ALL_ITEMS else [value])}
+    return type(value).__qualname__, [
+        position for position, each in enumerate(snapshot.nodes) if id(each.value) in held
+    ]

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -176,17 +177,53 @@ def test_what_cannot_be_keyed_is_not_stored(restart, tmp_path, monkeypatch, reas
     assert not list((tmp_path / "cache").iterdir())
 
 
-def test_write_that_changed_nothing_is_not_lost(restart):
-    source = """
-        state = dict(bad_epochs=START)
+def switched_jit(function):
+    def call(*args):
+        with js.install():
+            return jax.jit(function)(*args)
+
+    return call
+
+
+@pytest.mark.parametrize("wrap", [js.stable_jit, switched_jit])
+@pytest.mark.parametrize(
+    ("reset", "resumed"), [("0", "5"), ("ZEROS", "ZEROS + 1"), ("help", "lambda: 2"), ("jnp.tanh", "jnp.sin")]
+)
+def test_write_that_changed_nothing_is_not_lost(restart, wrap, reset, resumed):
+    source = f"""
+        ZEROS, help = jnp.zeros(2), lambda: 1
+        state = dict(memory=START)
         def core(x):
-            state["bad_epochs"] = 0
+            state["memory"] = {reset}
             return x / 2
     """
-    for start in ("0", "0", "5"):
+    for start in (reset, reset, resumed):
         job = restart(source.replace("START", start))
-        js.stable_jit(job.core)(X)
-        assert job.state == {"bad_epochs": 0}
+        wrap(job.core)(X)
+        assert np.array_equal(job.state["memory"], eval(reset, vars(job)))
+
+
+@pytest.mark.parametrize("wrap", [js.stable_jit, switched_jit])
+def test_two_functions_share_a_schedule_that_rewrites_its_length(restart, wrap):
+    source = """
+        import optax
+        rate = optax.cosine_decay_schedule(0.1, 10)
+        def times(k):
+            def core(x): return rate(x) * k
+            return core
+    """
+    for is_warm in (False, True):
+        job = restart(source)
+        assert [work(wrap(job.times(k)), X).is_warm for k in (2, jnp.float32(3))] == [is_warm] * 2
+
+
+def test_warm_run_repeats_the_bits_of_the_cold_one(restart):
+    def results():
+        job = restart("settings = dict(temperature=None)\ndef core(x): return x / settings['temperature']")
+        fast = js.stable_jit(job.core)
+        return [fast(X + 4).tolist() for job.settings["temperature"] in (3.0, 7.0, 11.0)]
+
+    assert results() == results()
 
 
 def test_number_that_forced_pieces_is_part_of_the_verdict(restart):
