@@ -137,6 +137,8 @@ class LibraryRule:
     environment_prefixes: tuple[str, ...] = ()
     # How the names start that it gives to the variables of generated code, and that end in an address.
     generated_prefixes: tuple[str, ...] = ()
+    # How the names of its modules start that read no file. Traces that reach others are watched, which is slower.
+    computing_modules: tuple[str, ...] = ()
     # Its instances may look up any variable of the environment.
     reads_environment = False
 

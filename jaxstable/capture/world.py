@@ -58,7 +58,7 @@ def touch_of(function: Any) -> Touch | None:
     """None for one that is self-contained, and for code that is looked into instead: the user's, or an installed."""
     while issubclass(type(function), functools.partial):
         function = function.func
-    owner = function.__self__ if type(function) in _METHODS else None
+    owner = function.__self__ if issubclass(type(function), _METHODS) else None  # `FileIO.read` is of a subclass
     if type(function) is types.MethodType:
         function = function.__func__
     if type(function) is types.FunctionType:

@@ -39,6 +39,7 @@ class Equinox(LibraryRule):
     stateless_package = "equinox"
     has_transforms = True
     environment_prefixes = ("EQX_",)
+    computing_modules = ("equinox.",)
 
     def scalars_to_keep(self, snapshot: Snapshot) -> Collection[Node]:
         """Those in modules and containers, if the code filters. As tracers they would be trained as parameters."""

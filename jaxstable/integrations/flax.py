@@ -65,6 +65,7 @@ class Flax(LibraryRule):
     has_transforms = True
     only_cleans_up = True
     environment_prefixes = ("FLAX_",)
+    computing_modules = ("flax.core", "flax.linen", "flax.nnx", "flax.struct", "flax.training.train_state")
     flag_names = ("compact", "nowrap", "method_handler_wrapped", "hijax", "ref", "eager_sharding")
 
     def may_be_used_by(self, modules: Collection[str]) -> bool:

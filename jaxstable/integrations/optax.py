@@ -10,6 +10,7 @@ class Optax(LibraryRule):
     """Keeps a schedule that has run like one that has not."""
 
     stateless_package = "optax"
+    computing_modules = ("optax.",)
     jits_only_arrays = True
 
     def is_normalisation(self, function: FunctionType, before: object, after: object) -> bool:

@@ -20,7 +20,8 @@ _HARMLESS = ("getenv", "Lock", "RLock", "acquire", "allocate_lock", "release")  
 # What an installed package asks of these concerns only its own running.
 _HOUSEKEEPING = ("gc", "linecache", "logging", "posixpath", "sys", "threading", "traceback", "warnings", "weakref")
 _LOOK_FOR_PACKAGES = ("importlib.metadata", "importlib.resources", "importlib.util")
-_MAY_READ = ("importlib", "numpy.random", "scipy")
+# Besides those that libraries' rules list. A module that is missing here costs only the time of the hook.
+_COMPUTING_MODULES = ("jax.", "jaxlib.", "jaxstable.", "numpy._core", "numpy.dtypes", "numpy.fft", "numpy.linalg")
 
 
 class Witness:
@@ -33,7 +34,7 @@ class Witness:
 
     @contextlib.contextmanager
     def watching(self, snapshot: Snapshot) -> Iterator[None]:
-        """The profile hook slows a trace, so it is set only where the walk has found a way outside."""
+        """The profile hook slows a trace, so it is left out where the walk has found only code that computes."""
         for node in snapshot.of_kind(Kind.KNOWN):
             is_method = type(node.value) in (MethodType, BuiltinMethodType)
             if is_method and issubclass(type(node.value.__self__), generators.CLASSES):
@@ -102,7 +103,18 @@ def _reads_environment(module: str) -> bool:
 
 
 def _may_reach_outside(snapshot: Snapshot) -> bool:
-    for module in snapshot.library_modules:
-        if module.startswith(_MAY_READ) or not origins.is_stateless_package(module) or _reads_environment(module):
-            return True
+    if not all(map(_only_computes, snapshot.library_modules)):
+        return True
     return world.may_be_reached_by(snapshot) or world.holds_a_path(snapshot)
+
+
+def _only_computes(module: str) -> bool:
+    """But for the functions that `world` knows by name, such as `numpy.load`. It knows all of Python's library."""
+    package = origins.package_of(module)
+    if package in sys.stdlib_module_names:
+        return package != "importlib"
+    listed = (
+        *_COMPUTING_MODULES,
+        *(each for library in rules.for_module(module) for each in library.computing_modules),
+    )
+    return module.startswith(listed) or module in map(origins.package_of, listed)

@@ -236,6 +236,23 @@ def test_number_that_forced_pieces_is_part_of_the_verdict(restart):
     assert ["pieces" in each for each in explanations] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        "np.lib.format.open_memmap(NAME + '.npy', 'r')[0]",
+        "np.lib.npyio.NpzFile(NAME + '.npz')['gain'][0]",
+        "io.FileIO(NAME + '.npy').read()[-1]",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_file_that_is_read_by_a_function_which_no_list_names(restart, tmp_path, read):
+    source = f"import io\nNAME = {str(tmp_path / 'gain')!r}\ndef core(x): return x * int({read})"
+    for gain in np.uint8([[2], [3]]):
+        np.save(tmp_path / "gain.npy", gain)
+        np.savez(tmp_path / "gain.npz", gain=gain)
+        assert "not stored" in run(restart, source)[1]
+
+
 def test_file_that_a_nested_wrapper_has_read_is_not_stored(restart):
     source = """
         size = js.stable_jit(lambda x: x * len(open(__file__).read()))
