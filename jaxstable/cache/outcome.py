@@ -13,7 +13,7 @@ from jaxstable.tracing.results import Results
 
 
 class Outcome(NamedTuple):
-    """Its nodes are those of one snapshot."""
+    """What a trace has shown, in terms of the nodes of one snapshot."""
 
     results: Results
     requirements: Requirements

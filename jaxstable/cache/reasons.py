@@ -43,7 +43,7 @@ class DiskListener(Protocol):
 
 
 class DiskEvents:
-    """While a `watch` block is open, that is the listener."""
+    """Holds the listener to the disk cache, which is there while a `watch` block is open."""
 
     listener: ClassVar[DiskListener | None] = None
 

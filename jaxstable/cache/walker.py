@@ -34,7 +34,7 @@ class _Backoff:
 
 
 class Walker:
-    """Remembers what makes the next walk quicker."""
+    """Takes the snapshots of one runner's calls, and remembers what makes the next walk quicker."""
 
     def __init__(self, name: str, transform: Transform) -> None:
         self.backoff = _Backoff()

@@ -7,7 +7,7 @@ from jaxstable.capture.rules import ClassRule
 
 
 class FlagValues(ClassRule):
-    """It lists its flags by the addresses of their modules too, which would make each process's key its own."""
+    """The rule for `FLAGS`, which also lists its flags by the addresses of their modules. Each process has others."""
 
     def applies_to(self, cls: type) -> bool:
         return rules.is_subclass(cls, "absl.flags", "FlagValues")

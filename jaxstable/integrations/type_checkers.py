@@ -18,7 +18,7 @@ class Beartype(LibraryRule):
 
 
 class BeartypeSettings(ClassRule):
-    """They keep their own hash, which differs in each process."""
+    """The rule for beartype's settings. They keep their own hash, which differs in each process."""
 
     def applies_to(self, cls: type) -> bool:
         return origins.package_of(str(cls.__module__)) == "beartype" and "_hash" in vars(cls)

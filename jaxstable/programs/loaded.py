@@ -48,7 +48,7 @@ def no_jaxpr() -> Callable:
 
 
 class LoadedProgram(Program):
-    """It serves direct calls in the present trace context. Where it would be traced, it raises `NotStored`."""
+    """A program from disk, for direct calls in the present trace context. To trace it raises `NotStored`."""
 
     is_loaded = True
 

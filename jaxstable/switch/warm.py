@@ -41,14 +41,17 @@ def load_or_trace(
 ) -> Prepared | None:
     """None if only JAX can run the call."""
     keyed = read if read.has_all_arguments else reading.read_flattened(call, runner.transform, runner.function.name)
-    visit = None
-    if isinstance(keyed, Reading):
-        visit = Visit.start(runner.function, runner.transform, lambda _: keyed.snapshot, keyed.snapshot, Hints())
-    if isinstance(keyed, Unreadable) or visit is None or visit.problem is not None:
-        problem = keyed.reason if isinstance(keyed, Unreadable) else visit.problem if visit else None
+
+    def trace_only(problem: str | None) -> Prepared | None:
         prepared = runner.trace(call, plain, leaves, read)
         runner.function.note_not_stored(problem)
         return prepared
+
+    if isinstance(keyed, Unreadable):
+        return trace_only(keyed.reason)
+    visit = Visit.start(runner.function, runner.transform, lambda _: keyed.snapshot, keyed.snapshot, Hints())
+    if visit is None or visit.problem is not None:
+        return trace_only(visit.problem if visit else None)
     if (found := visit.find(runner.refused)) is None:
         prepared = _trace(visit, runner, call, plain, leaves, read, keyed)
         runner.function.note_not_stored(visit.problem)

@@ -76,10 +76,8 @@ def _of_function(function: types.FunctionType) -> tuple:
 
 
 def _of_class(cls: type, encoder: "Encoder") -> tuple:
-    name, registration = (
-        (_shallow(cls.__module__), cls.__qualname__, cls.__name__),
-        _shallow(pytrees.registration_of(cls)),
-    )
+    name = _shallow(cls.__module__), cls.__qualname__, cls.__name__
+    registration = _shallow(pytrees.registration_of(cls))
     if origins.is_library_class(cls):
         for base in cls.__mro__:
             _refuse_patches(str(base.__module__), vars(base), encoder)
@@ -155,9 +153,8 @@ def _refuse_patches(module_name: str, namespace: Any, encoder: "Encoder") -> Non
 def _is_users(function: types.FunctionType) -> bool:
     """Generated code has no file, so this goes by the module of its globals."""
     namespace = function.__globals__
-    return namespace.get("__name__") == "__main__" or not origins.is_library_file(
-        namespace.get("__file__") or "<frozen >"
-    )
+    file = namespace.get("__file__") or "<frozen >"  # a module without one is built into Python
+    return namespace.get("__name__") == "__main__" or not origins.is_library_file(file)
 
 
 def _is_a_librarys(primitive: Primitive) -> bool:

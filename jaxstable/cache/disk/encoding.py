@@ -26,13 +26,15 @@ _MAX_KEPT_LENGTH = 64  # longer text is replaced by its digest
 
 
 class _Spelled(NamedTuple):
+    """An object with its text, and why that text does not tell it from all others."""
+
     value: object  # to hold it keeps its id from being reused
     text: str
     problem: str | None = None
 
 
 class Encoder:
-    """Remembers the text of each object. What has none gets the name of its type, and is noted as a `problem`."""
+    """Spells the values of one key. What has no text gets the name of its type, and is noted as a `problem`."""
 
     def __init__(self) -> None:
         self.problem: str | None = None  # the first, as a phrase such as "a Lock, which ..."

@@ -97,9 +97,9 @@ class Folder:
 
 def _checksum(name: str, data: bytes) -> bytes:
     """It covers the name too, so that a file cannot pass for another."""
-    digest = hashlib.sha256(name.encode())
-    digest.update(data)
-    return digest.digest()
+    checksum = hashlib.sha256(name.encode())
+    checksum.update(data)
+    return checksum.digest()
 
 
 def _who_else_may_write(status: os.stat_result, permissions: int) -> str | None:

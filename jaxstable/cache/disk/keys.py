@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     imports: tuple[str, ...]  # that the function makes, and that the walk must follow
     inputs: frozenset[int]  # positions among the nodes, which the formulas follow
     formulas: tuple[Source, ...]
-    unchanged: tuple[tuple[int, Step], ...]  # see `writes.without_a_sign`
+    unchanged: tuple[tuple[int, Step], ...]  # see `writes.left_unchanged`
     variables: tuple[str, ...]  # of the environment, which it reads
 
 

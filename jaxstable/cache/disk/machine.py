@@ -46,7 +46,7 @@ def _cpu() -> tuple[str, ...]:
     """XLA compiles for all the features of the CPU at hand, and another may lack some."""
     found = [platform.system(), platform.machine()]
     with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as file:
-        for line in iter(file.readline, ""):
+        for line in file:
             if line.isspace():  # the end of the first core
                 break
             if line.startswith(("model name", "flags", "Features", "CPU part")):

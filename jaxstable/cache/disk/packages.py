@@ -21,7 +21,7 @@ _NATIVE = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
 
 class Package(NamedTuple):
-    """The files of one that were loaded, and its metadata. Paths start at the folder that it is imported from."""
+    """An installed package, by its loaded files and its metadata. Paths start at the folder it is imported from."""
 
     name: str
     files: tuple[str, ...]
@@ -112,8 +112,7 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
         status = os.stat(path)
     except OSError:
         return None
-    if status.st_ctime > settings.IMPORTED_AT:
-        raise ChangedWhileRunning(f"{path} has changed since this process started")
+    _require_older_than_the_process(path, status)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -121,6 +120,10 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
 def _content(path: str) -> bytes | int:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_ctime > settings.IMPORTED_AT:
-            raise ChangedWhileRunning(f"{path} has changed since this process started")
+        _require_older_than_the_process(path, status)
         return status.st_size if status.st_size > _MAX_READ_BYTES else hashlib.sha256(file.read()).digest()
+
+
+def _require_older_than_the_process(path: str, status: os.stat_result) -> None:
+    if status.st_ctime > settings.IMPORTED_AT:
+        raise ChangedWhileRunning(f"{path} has changed since this process started")

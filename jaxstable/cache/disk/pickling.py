@@ -76,7 +76,7 @@ def loads(data: bytes, scene: Scene) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    """Copies only what is known to mean the same as a copy."""
+    """Writes an entry. It copies only what is known to mean the same as a copy."""
 
     def __init__(self, file: io.BytesIO, scene: Scene, has_lines: bool) -> None:
         super().__init__(file, protocol=4)  # from 5 on, NumPy hands over buffers in place of bytes

@@ -23,7 +23,7 @@ class NotStorable(Exception):
 
 
 class Records:
-    """The list of packages is long, so it has a file of its own, which many records share."""
+    """The pickled objects of one folder. Their list of packages is long, so it has a file of its own."""
 
     def __init__(self, files: Folder) -> None:
         self._folder = files

@@ -27,7 +27,7 @@ def digest_of(program: Program) -> str:
 
 
 class DiskShelf:
-    """Does nothing until it `is_open`, which it is once an entry for its program has been stored or loaded."""
+    """Stores and loads one program's executables. It `is_open` once an entry for that has been stored or loaded."""
 
     def __init__(
         self, on_disk: Records, program_digest: str, name: str, signature: Signature, observer: ProgramObserver

@@ -56,5 +56,5 @@ def _memoised(function: Any) -> list[object]:
         each for each in gc.get_referents(function) if each is not vars(function) and each is not function.__wrapped__
     ]
     flat = [item for each in held for item in ([*each, *each.values()] if type(each) is dict else [each])]
-    is_wiring = ("object", "type", "_lru_list_elem")
-    return [each for each in flat if type(each).__name__ not in is_wiring]
+    its_own_types = ("object", "type", "_lru_list_elem")  # of its sentinel, its classes and its links
+    return [each for each in flat if type(each).__name__ not in its_own_types]

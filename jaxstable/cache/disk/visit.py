@@ -49,13 +49,15 @@ class Found(NamedTuple):
 
     key: str
     snapshot: Snapshot
-    hints: Hints  # with which that was taken
     program: LoadedProgram
     contents: Any  # as given to `keep`
 
 
 class Visit:
-    """Nothing that goes wrong here reaches the user's call. It is a miss, or a reason in `explain()`."""
+    """The lookup of one missed call on disk, and the storing of its entry.
+
+    Nothing that goes wrong here reaches the user's call. It is a miss, or a reason in `explain()`.
+    """
 
     def __init__(
         self, on_disk: Records, function: FunctionCache, transform: Transform, walk: Callable[[Hints], Snapshot]
@@ -144,7 +146,7 @@ class Visit:
         program_digest, description, cells, contents = pickling.loads(data, self._scene(snapshot, (), formulas))
         for cell, value in cells:  # as the trace left them, since the keys of later calls were made from that
             cell.value.cell_contents = value
-        return Found(key, snapshot, recipe.hints, self._program(program_digest, description), contents)
+        return Found(key, snapshot, self._program(program_digest, description), contents)
 
     def _program(self, program_digest: str, description: Description) -> LoadedProgram:
         key = self._function, self._records, program_digest, description.signature, config.trace_context()
@@ -164,9 +166,8 @@ class Visit:
         self.check(program)
         if self.problem is not None:
             prefetch.settle(self._function, None, self._records)
-        if self.problem is not None or (
-            isinstance(program.shelf, DiskShelf) and program.shelf.records is self._records
-        ):
+            return
+        if isinstance(program.shelf, DiskShelf) and program.shelf.records is self._records:
             return
         try:
             found = shelf.digest_of(program)
@@ -193,7 +194,7 @@ class Visit:
             tuple(sorted(self._first.unimported & sys.modules.keys())),
             frozenset(n for n, node in enumerate([*snapshot.nodes, *formulas]) if node in inputs),
             tuple(node.source for node in formulas),
-            tuple(writes.without_a_sign(snapshot, {*repeated, *standing, *((cell, CONTENTS) for cell in normalised)})),
+            tuple(writes.left_unchanged(snapshot, {*repeated, *standing, *((cell, CONTENTS) for cell in normalised)})),
             tuple(sorted(self.witness.variables)),
         )
         cells = [(cell, cell.value.cell_contents) for cell in normalised]

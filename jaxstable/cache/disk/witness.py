@@ -25,7 +25,10 @@ _COMPUTING_MODULES = ("jax.", "jaxlib.", "jaxstable.", "numpy._core", "numpy.dty
 
 
 class Witness:
-    """Environment variables can be part of a key. Output is left to the trace, and any other call is a `problem`."""
+    """The record of what one trace has done outside its function.
+
+    Environment variables can be part of a key. Output is left to the trace, and any other call is a `problem`.
+    """
 
     def __init__(self) -> None:
         self.problem: str | None = None

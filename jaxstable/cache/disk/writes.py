@@ -42,7 +42,7 @@ def _appended_literals(snapshot: Snapshot) -> Iterator[object]:
                 yield argument.argval
 
 
-def without_a_sign(snapshot: Snapshot, changed: Collection[Place]) -> list[tuple[int, Step]]:
+def left_unchanged(snapshot: Snapshot, changed: Collection[Place]) -> list[tuple[int, Step]]:
     """The places that the code may write, and that the trace left as they were. Each is at the position of its node.
 
     The trace may have assigned what was there already, and would then change any other value.
@@ -63,6 +63,5 @@ def found_at(snapshot: Snapshot, node: Node, step: Step) -> object:
     if kinds.kind_of(value) is Kind.IDENTITY or origins.is_library_export(value):
         return Identity(value)
     held = {id(each) for each in (value if step == ALL_ITEMS else [value])}
-    return type(value).__qualname__, [
-        position for position, each in enumerate(snapshot.nodes) if id(each.value) in held
-    ]
+    also_at = [position for position, each in enumerate(snapshot.nodes) if id(each.value) in held]
+    return type(value).__qualname__, also_at
