@@ -59,8 +59,11 @@ class Witness:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            if argument is open or argument is os.urandom:
-                self._note_read("opens a file" if argument is open else "makes an unseeded random generator", frame)
+            if argument is open:
+                self._note_read("opens a file", frame)
+            elif argument is os.urandom:
+                if not _is_listed_as_computing(_module_of(frame)):  # such a module only makes itself an id
+                    self._note_read("makes an unseeded random generator", frame)
             elif is_watched(frame):
                 self._judge(frame, world.touch_of(argument), str(argument.__module__), argument.__name__)
         elif event == "call" and frame.f_code is _READ_VARIABLE:
@@ -116,6 +119,10 @@ def _only_computes(module: str) -> bool:
     package = origins.package_of(module)
     if package in sys.stdlib_module_names:
         return package != "importlib"
+    return _is_listed_as_computing(module)
+
+
+def _is_listed_as_computing(module: str) -> bool:
     listed = (
         *_COMPUTING_MODULES,
         *(each for library in rules.for_module(module) for each in library.computing_modules),

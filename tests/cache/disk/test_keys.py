@@ -262,6 +262,15 @@ def test_file_that_a_nested_wrapper_has_read_is_not_stored(restart):
     assert "opens a file" in run(restart, source)[1]
 
 
+def test_id_that_equinox_draws_for_itself_is_no_read(restart):
+    pytest.importorskip("equinox")
+    source = """
+        import equinox as eqx, scipy.special
+        def core(x): return eqx.filter_jit(jnp.sin)(x) * scipy.special.gamma(3)
+    """
+    assert [run(restart, source)[0].is_warm for _ in range(2)] == [False, True]
+
+
 def test_seeded_generator_is_stored(restart):
     source = "def core(x): return x * np.random.default_rng(0).random(3).astype('float32')"
     assert [run(restart, source)[0].is_warm for _ in range(2)] == [False, True]
