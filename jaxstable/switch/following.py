@@ -1,5 +1,6 @@
 """Numbers and arrays that keep changing under a jitted function, without a trace for each change."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,11 +51,12 @@ class Following(Known):
         return self
 
     def run(self, fun: object, plain: Callable, args: tuple, kwargs: Keywords, leaves: Sequence[object]) -> Any:
-        if self._traces_left and (self._unreported is None or self._makes_a_difference(Call(fun, args, kwargs))):
+        call = Call(fun, args, kwargs)
+        if self._traces_left and (self._unreported is None or self._makes_a_difference(call, leaves)):
             try:
                 return self._stable.call(fun, *args, **kwargs)
             except Exception:
-                if self._prepare(Call(fun, args, kwargs)) is not None:
+                if self._prepare(call) is not None:
                     raise  # it is the program's error, and not the trace's
         return self._frozen.run(fun, plain, args, kwargs, leaves)
 
@@ -65,14 +67,17 @@ class Following(Known):
             self._give_up(f"a new trace raised {error!r:.80}")
             return None
 
-    def _makes_a_difference(self, call: Call) -> bool:
+    def _makes_a_difference(self, call: Call, leaves: Sequence[object]) -> bool:
         assert self._unreported is not None
         counts = self._stable.function.counts
         traces_before = counts.found_programs + counts.new_programs
         if (invocation := self._prepare(call)) is None:
             return False
-        program = invocation.entry.program
-        if not self.prepared.computes_as(program, invocation.operands[program.signature.argument_count :]):
+        program, operands = invocation.entry.program, invocation.operands
+        count = program.signature.argument_count
+        # `stable_jit` may take the leaves in another order, in which an equal program computes something else.
+        has_same_order = all(map(operator.is_, operands[:count], leaves))
+        if not (has_same_order and self.prepared.computes_as(program, operands[count:])):
             changes, self._unreported = self._unreported, None
             notices.changed(self._runner, changes)
             return True

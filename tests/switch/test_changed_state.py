@@ -228,3 +228,16 @@ def test_only_the_change_that_makes_a_difference_is_named(report):
     assert listed(report) == ['state["rate"]']
     state["rate"] = None
     assert_close(step(X), X)  # as in JAX, since no new trace can be made
+
+
+def test_a_number_that_chooses_between_leaves_at_different_depths(report):
+    progress, weights = {"step": 0}, {"averaged": [X + 1], "latest": X + 2}
+
+    def choose(weights):
+        return jnp.sin(weights["averaged"][0] if progress["step"] > 1 else weights["latest"])
+
+    fast = jax.jit(choose)
+    fast(weights)
+    progress["step"] = 2
+    with pytest.warns(UserWarning, match="step"):
+        assert_close(fast(weights), choose(weights))
