@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Container, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxstable import loading, settings
+from jaxstable import collector, settings
 from jaxstable.cache import execution, guarding, operands, programs, relocation, verification
 from jaxstable.cache.entry import Entry, Expected, Invocation
 from jaxstable.cache.functions import FunctionCache
@@ -83,7 +83,7 @@ class Compiler:
     def _visit(self, call: Call, snapshot: Snapshot) -> "Visit | None":
         if settings.cache_dir() is None or (snapshot.obstacle is not None and self._is_always_traced):
             return None
-        with loading.modules():
+        with collector.paused():
             from jaxstable.cache.disk.visit import Visit
 
         walk_with = functools.partial(self._walker.full_snapshot, call)

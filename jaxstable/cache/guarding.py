@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxstable import settings
+from jaxstable import collector, settings
 from jaxstable.cache import execution, operands
 from jaxstable.cache.operands import Supplier
 from jaxstable.cache.outcome import Outcome
@@ -62,6 +62,7 @@ def requirements_of(
     )
 
 
+@collector.paused()
 def guard_for(call: Call, snapshot: Snapshot, transform: Transform, outcome: Outcome, obstacle: str | None) -> Guarding:
     results, requirements, suppliers, *_ = outcome
     plan = build_plan(snapshot, requirements)

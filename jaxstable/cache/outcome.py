@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 def concrete_leaves(traced: TracedCall) -> frozenset[int]:
     roots, static = traced.request.snapshot.roots, traced.request.static
-    inputs = set(traced.recording.arguments)
+    inputs = set(traced.recording.inputs)
     concrete, position = set(), 0
     pending = [roots[KWARGS], roots[ARGS]]
     while pending:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jaxstable import loading, settings
+from jaxstable import collector, settings
 from jaxstable.cache import attribution, functions, relocation, store, table
 from jaxstable.cache.entry import Entry, Invocation
 from jaxstable.cache.functions import FunctionCache
@@ -16,7 +16,7 @@ from jaxstable.cache.verdicts import VerdictOf
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.capture.sources import Source
 from jaxstable.compat import config, error_kinds, traces
-from jaxstable.guards.miss import RECOVERABLE, Miss
+from jaxstable.guards.miss import RECOVERABLE, Miss, argument_hint
 from jaxstable.programs import fresh
 from jaxstable.programs.running import NotStored, WrongProgram, same_on_every_process
 from jaxstable.tracing.transform import Transform, Trial
@@ -49,6 +49,8 @@ class Runner:
     def reset(self) -> None:
         self.table = Table()
         self._recent: Row | None = None
+        self._telling_position: int | None = None  # of the argument by which the latest rows have differed
+        self._rows_by_argument: dict[Hashable, Row] = {}  # which row to try first, by the hint of that argument
         self._is_uniform = True  # all calls so far had one trace context and the same argument types
         self._compiler: Compiler | None = None
         self.refused: set[str] = set()  # the keys of entries on disk that will not do, as a jaxpr is needed
@@ -74,7 +76,9 @@ class Runner:
         self.call.__setstate__((route, (), None, None))  # type: ignore[attr-defined]
 
     def _call_recent(self, fun: object, /, *args: object, **kwargs: object) -> Any:
-        row = self._recent
+        row, position = self._recent, self._telling_position
+        if position is not None and position < len(args):
+            row = self._rows_by_argument.get(argument_hint(args[position]), row)
         if row is None:
             return self._search(Call(fun, args, kwargs))
         try:
@@ -85,28 +89,36 @@ class Runner:
             if type(result) is Miss:
                 return self._call_follower(row, result, fun, args, kwargs)
             row.served += 1
-            if self._is_uniform and row.has_direct_form:
+            if row is not self._recent:
+                self._recent = row
+            elif self._is_uniform and row.has_direct_form:
                 self._go_direct(row)
             return result
         return self._recover(failure, row, fun, args, kwargs)
 
     def _call_follower(self, missed: Row, miss: Miss, fun: object, args: tuple, kwargs: Keywords) -> Any:
         """Try the row that took the call when this guard last failed in this way."""
-        hint = miss.hint()
-        row = missed.followers.get(hint)
+        row = missed.followers.get(miss.hint())
         if row is None:
-            return self._search_and_link(missed, hint, Call(fun, args, kwargs))
+            return self._search_and_link(missed, miss, Call(fun, args, kwargs))
         try:
             result = row.check(fun, args, kwargs, row.execute)
         except RECOVERABLE as error:
             failure = error
         else:
             if type(result) is Miss:
-                return self._search_and_link(missed, hint, Call(fun, args, kwargs))
+                return self._search_and_link(missed, miss, Call(fun, args, kwargs))
             row.served += 1
             self._recent = row
+            self._expect_for(args, row)
             return result
         return self._recover(failure, row, fun, args, kwargs)
+
+    def _expect_for(self, args: tuple, row: Row) -> None:
+        """Try this row first for the next call that is alike in the telling argument."""
+        position = self._telling_position
+        if position is not None and position < len(args) and (hint := argument_hint(args[position])) is not None:
+            table.remember(self._rows_by_argument, hint, row)
 
     def _go_direct(self, row: Row) -> None:
         with store.lock:
@@ -155,11 +167,15 @@ class Runner:
 
     # The slow route
 
-    def _search_and_link(self, missed: Row, hint: Hashable, call: Call) -> Any:
+    def _search_and_link(self, missed: Row, miss: Miss, call: Call) -> Any:
+        hint, position = miss.hint(), miss.position_in(call.args)
         result = self._search(call)
         with store.lock:  # so that an evicted row is not linked again
             if self._recent is not None and self._recent is not missed:
                 table.remember(missed.followers, hint, self._recent)
+                if position not in (None, self._telling_position):
+                    self._telling_position, self._rows_by_argument = position, {}
+                self._expect_for(call.args, self._recent)
         return result
 
     def _search(self, call: Call) -> Any:
@@ -246,14 +262,14 @@ class Runner:
 
     def prefetch(self) -> None:
         if not self.function.has_prefetched and settings.cache_dir() is not None:
-            with loading.modules():
+            with collector.paused():
                 from jaxstable.cache.disk import prefetch
 
             prefetch.start(self.function)
 
     def _get_compiler(self) -> "Compiler":
         if self._compiler is None:
-            with loading.modules():
+            with collector.paused():
                 from jaxstable.cache.compile import Compiler
 
             self._compiler = Compiler(self.function, self.transform)
@@ -272,6 +288,7 @@ class Runner:
 
     def remove(self, row: Row) -> None:
         self.table.remove(row)
+        self._rows_by_argument.clear()
         if self._recent is row:
             self._recent = None
         self._route_to(self._call_recent)

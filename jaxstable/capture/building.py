@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 from jaxstable.capture import objects
 from jaxstable.capture.forms import FixedForm, MutableForm, Steps
-from jaxstable.capture.sources import SLOT
+from jaxstable.capture.sources import ATTR, SLOT
 from jaxstable.capture.templates import Append, Const, Given, Leaf, New, Part, Template, Write
+from jaxstable.capture.values import MISSING
 
 _Task: TypeAlias = New | Write | Append
 _DISCARDED = 0  # the place that receives the result of an action which has none
@@ -80,7 +81,7 @@ class Builder:
         if isinstance(task, Append):
             self._add(_append, _inputs(task))
         elif isinstance(task, Write) and task.steps == steps:
-            self._add(functools.partial(_assign, steps), _inputs(task))
+            self._add(_assigner(steps), _inputs(task))
         elif isinstance(task, Write):
             self._add(functools.partial(_write, task.steps, steps), _inputs(task))
         elif isinstance(task.form, MutableForm):
@@ -107,6 +108,26 @@ def _set_slots(names: Sequence[str], *targets_and_values: object) -> None:
 
 def _append(target: list, *items: object) -> None:
     target.extend(items)
+
+
+def _assigner(steps: Steps) -> Callable[..., None]:
+    """The usual write sets attributes of a plain instance, and needs to find its `__dict__` only once."""
+    if any(step.how != ATTR for step in steps):
+        return functools.partial(_assign, steps)
+    names = [step.key for step in steps]
+
+    def assign_attributes(target: object, *parts: object) -> None:
+        if isinstance(target, type):
+            _assign(steps, target, *parts)
+            return
+        fields = objects.instance_dict(target)
+        for name, part in zip(names, parts):
+            if part is MISSING:
+                del fields[name]
+            else:
+                fields[name] = part
+
+    return assign_attributes
 
 
 def _assign(steps: Steps, target: object, *parts: object) -> None:

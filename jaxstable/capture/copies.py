@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxstable import collector
 from jaxstable.capture import forms, kinds, objects
 from jaxstable.capture.building import Builder
 from jaxstable.capture.calls import Call
@@ -19,6 +20,7 @@ class CopiedCall(NamedTuple):
     lent: dict[Node, object]  # what belongs in each lent place that leads to a replaced value
 
 
+@collector.paused()
 def copy_call(snapshot: Snapshot, replaced: Sequence[Node], leaves: Sequence[object], pinned: set[Node]) -> CopiedCall:
     """Copies only the pytrees of the arguments, what leads to a replaced value, and what the trace may change."""
     changeable = [node for node in snapshot.of_kind(Kind.OBJECT, Kind.FLAT) if node.stateful] + [*snapshot.scratch]

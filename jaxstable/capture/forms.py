@@ -122,6 +122,8 @@ class FrozenInstance(FixedForm):
         return made
 
     def maker(self, steps: Steps) -> Callable[..., object]:
+        if self.cls is tuple:
+            return lambda *parts: parts
         if issubclass(self.cls, tuple) and all(step.how == ITEM for step in steps):
             return lambda *parts: tuple.__new__(self.cls, parts)
         return super().maker(steps)
@@ -159,9 +161,12 @@ class Remade(FixedForm):
     model: object
 
     def make(self, steps: Steps, *parts: object) -> object:
+        return self.maker(steps)(*parts)
+
+    def maker(self, steps: Steps) -> Callable[..., object]:
         remake = COMPOSITES[self.cls].remake
         assert remake is not None
-        return remake(self.model, *parts)
+        return functools.partial(remake, self.model)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

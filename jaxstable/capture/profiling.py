@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from jaxstable import loading, origins
+from jaxstable import collector, origins
 
 
 def is_watched(frame: FrameType) -> bool:
@@ -29,7 +29,7 @@ def profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]
         on_event(frame, event, argument)
 
     # What the collector runs is not the function's doing, and Python drops a hook that has raised there.
-    with loading.collector_paused():
+    with collector.paused():
         sys.setprofile(both if callable(earlier) else on_event)
         try:
             yield

@@ -64,6 +64,14 @@ def committed_to(value: Any) -> Devices | None:
     return tuple(value.sharding._device_assignment) if getattr(value, "_committed", False) else None
 
 
+def is_committed_with(value: Any, sharding: object) -> bool:
+    """Whether it is a concrete array that is committed, and has this sharding."""
+    if type(value) is not ArrayImpl:
+        return False
+    array: Any = value
+    return array._committed and (array._sharding is sharding or array._sharding == sharding)
+
+
 def is_embedded(array: jax.Array) -> bool:
     """Whether `jax.jit` would put this captured array into its program. Newer versions pass large ones in."""
     if version.INSTALLED < (0, 12, 2) and not config.use_simplified_jaxpr_constants.value:

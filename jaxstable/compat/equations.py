@@ -34,6 +34,21 @@ def consts_of(jaxpr: AnyJaxpr) -> list:
     return list(jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else []
 
 
+def used_positions(jaxpr: AnyJaxpr) -> set[int]:
+    """Those of the inputs that an equation takes, or that are outputs."""
+    opened = open_jaxpr(jaxpr)
+    named = set(map(id, itertools.chain(opened.outvars, *(eqn.invars for eqn in opened.eqns))))
+    return {position for position, var in enumerate(opened.invars) if id(var) in named}
+
+
+def with_inputs_in_order(closed: ClosedJaxpr, positions: Sequence[int]) -> ClosedJaxpr:
+    """For a jaxpr without effects. It no longer has names for its inputs."""
+    jaxpr = open_jaxpr(closed)
+    invars, names = list(jaxpr.invars), jaxpr.debug_info._replace(arg_names=None)
+    reordered = Jaxpr(jaxpr.constvars, [invars[n] for n in positions], jaxpr.outvars, jaxpr.eqns, debug_info=names)
+    return ClosedJaxpr(reordered, consts_of(closed))
+
+
 def aval_of(atom: Atom) -> Aval:
     """The type of an atom that is known to be an array."""
     return cast(Aval, atom.aval)

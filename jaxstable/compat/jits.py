@@ -250,12 +250,16 @@ def with_slow_path_hook(
     return hooked
 
 
+def slow_path_of_jit(jitted: JitFunction) -> Callable:
+    return jitted.__getstate__()["cache_miss"]
+
+
 def slow_path_of(compiled: jax.stages.Compiled) -> Callable:
     """For operands that it was compiled for. It answers as that of a `jax.jit` does, so later calls stay in C++."""
     executable: Any = compiled._executable
     # A compiled stage checks its arguments more strictly than `jax.jit`, which moves them to the device of its options.
     unchecked = compiled._params._replace(executable=types.SimpleNamespace(call=executable.unsafe_call))  # type: ignore[arg-type]
-    return executable.create_cpp_call(unchecked).__getstate__()["cache_miss"]
+    return slow_path_of_jit(executable.create_cpp_call(unchecked))
 
 
 @contextlib.contextmanager

@@ -4,12 +4,9 @@ The host is right for any call. So the route that leads there need not be exact,
 might compile whole, such as those without `verbose=True`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jaxstable import loading
 from jaxstable.cache.entry import Invocation
 from jaxstable.cache.functions import FunctionCache
 from jaxstable.cache.reasons import HostLines
@@ -17,13 +14,12 @@ from jaxstable.cache.runner import Runner
 from jaxstable.cache.verdicts import Foregone
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import trace_caches, traces
+from jaxstable.flow import whole
+from jaxstable.flow.host.mesh import MeshHost
+from jaxstable.flow.host.running import Host
+from jaxstable.flow.route import Route
+from jaxstable.flow.transform import Flow
 from jaxstable.programs import fresh
-
-if TYPE_CHECKING:
-    from jaxstable.flow.host.running import Host
-    from jaxstable.flow.route import Route
-    from jaxstable.flow.transform import Flow
-    from jaxstable.flow.whole import Failure, Habits
 
 
 class FlowRunner(Runner):
@@ -39,7 +35,7 @@ class FlowRunner(Runner):
             host.clear()
         self._host = self._rerun_host = None
         self._route: Route | None = None
-        self._habits: Habits | None = None
+        self._habits: whole.Habits | None = None
 
     def _search(self, call: Call) -> Any:
         if fresh.is_active() or not traces.has_concrete_values():
@@ -71,18 +67,12 @@ class FlowRunner(Runner):
         return (self._host or self._new_host()).run(fun, args, kwargs)
 
     def _new_host(self) -> Host:
-        with loading.modules():
-            from jaxstable.flow.host import mesh, running
-
-        self._host = (mesh.MeshHost if self.transform.is_mapped else running.Host)(self.function, self.transform)
+        self._host = (MeshHost if self.transform.is_mapped else Host)(self.function, self.transform)
         return self._host
 
     def call_aside(self, call: Call) -> Any:
         """Take host steps for one call of a function that compiles whole. They stay out of its counts and reasons."""
-        with loading.modules():
-            from jaxstable.flow.host import mesh, running
-
-        cls = mesh.MeshHost if self.transform.is_mapped else running.Host
+        cls = MeshHost if self.transform.is_mapped else Host
         self._rerun_host = self._rerun_host or cls(FunctionCache(None, None), self.transform)
         return self._rerun_host.run(*call)
 
@@ -106,11 +96,8 @@ class FlowRunner(Runner):
         self._route_to_host(outcome)
         return result
 
-    def _try_whole(self, call: Call) -> Invocation | Failure | None:
+    def _try_whole(self, call: Call) -> Invocation | whole.Failure | None:
         """None if the call must run inline."""
-        with loading.modules():
-            from jaxstable.flow import whole
-
         self._habits = self._habits or whole.Habits()
         trial = whole.WholeTrial(self.transform, self._habits)
         try:
@@ -123,9 +110,7 @@ class FlowRunner(Runner):
             return failure
         return None if compiled is None else compiled.invocation
 
-    def _route_to_host(self, failure: Failure) -> None:
+    def _route_to_host(self, failure: whole.Failure) -> None:
         """Send later calls like this one there without a trial, and keep the reason for `explain()`."""
-        from jaxstable.flow.route import Route
-
         (self._host or self._new_host()).note(failure.reason, failure.site)
         self._route = Route.like(failure.snapshot, self._route)

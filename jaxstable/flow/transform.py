@@ -1,6 +1,6 @@
 """Connects control flow to the cache.
 
-The stages are imported at their first use, as a program that only uses `stable_jit` never needs them.
+The stages are imported when the first function is wrapped, as a program that only uses `stable_jit` never needs them.
 """
 
 import contextlib

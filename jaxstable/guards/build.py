@@ -234,6 +234,8 @@ def _distinct_objects(snapshot: Snapshot, updated: Collection[Node]) -> Iterator
     # Only objects that pass the same checks could be mistaken for each other.
     alike: dict[object, list[Node]] = collections.defaultdict(list)
     for node in snapshot.nodes:
+        if node.kind is Kind.INPUT:  # of which there may be thousands
+            continue
         if node.kind is Kind.FUNCTION:
             alike[id(node.value.__code__)].append(node)
         elif node.kind is Kind.CELL and types.CellType in written_types:

@@ -11,12 +11,12 @@ from jaxstable.capture.rules import DefaultSigns
 from jaxstable.capture.sources import ARGS, ATTR, BRANCH, ITEM, KWARGS, MEMBER, Source, Step
 from jaxstable.compat import traces
 from jaxstable.compat.classes import ArrayImpl
-from jaxstable.guards import plan
+from jaxstable.guards import plan, trees
 from jaxstable.guards.plan import Check
 from jaxstable.guards.writer import BodyWriter, Test
 
 
-def sources_read_by(check: Check) -> Iterator[Source]:
+def sources_read_by(check: Check | trees.Tree) -> Iterator[Source]:
     if isinstance(check, plan.Distinct):
         yield from check.sources
     elif isinstance(check, plan.IsAbsent):
@@ -29,8 +29,10 @@ def sources_read_by(check: Check) -> Iterator[Source]:
         yield check.source.parent
 
 
-def write_check(out: BodyWriter, check: Check) -> None:
-    if isinstance(check, plan.ValueCheck):
+def write_check(out: BodyWriter, check: Check | trees.Tree) -> None:
+    if isinstance(check, trees.Tree):
+        _write_tree(out, check)
+    elif isinstance(check, plan.ValueCheck):
         _write_value_check(out, check)
     elif isinstance(check, plan.ArrayCheck):
         _write_array_check(out, check)
@@ -38,6 +40,14 @@ def write_check(out: BodyWriter, check: Check) -> None:
         _write_container_check(out, check)
     else:
         _write_surroundings_check(out, check)
+
+
+def _write_tree(out: BodyWriter, tree: trees.Tree) -> None:
+    reader = trees.Reader(tree)
+    members = out.assign(f"{out.constant(reader.read)}({out.variable(tree.source)})")
+    out.fail_if(f"type({members}) is not list", f"{members}.found")
+    for position, source in enumerate(reader.sources):
+        out.place(source, f"{members}[{position:d}]")
 
 
 def _write_surroundings_check(out: BodyWriter, check: plan.SurroundingsCheck) -> None:
@@ -126,8 +136,10 @@ def _write_container_check(out: BodyWriter, check: plan.ContainerCheck) -> None:
     match check:
         case plan.HasLength(_, length, base):
             items = value if base is None else f"tuple({out.constant(vars(base)['__iter__'])}({value}))"
-            _fail_unless_length(out, items, length)
-            out.unpack(source, [Step(ITEM, position) for position in range(length)], items)
+            steps = [Step(ITEM, position) for position in range(length)]
+            # To unpack checks the length too. Only the guard's own form has a use for the hint of a miss.
+            _fail_unless_length(out, items, length, when_direct=not out.needs_any(source, steps))
+            out.unpack(source, steps, items)
         case plan.HasKeySet(_, keys):
             _fail_unless_length(out, value, len(keys))  # the check of each value looks up its key
         case plan.HasKeys(_, keys, steps, base):
@@ -167,8 +179,9 @@ def _write_container_check(out: BodyWriter, check: plan.ContainerCheck) -> None:
             assert_never(check)
 
 
-def _fail_unless_length(out: BodyWriter, container: str, length: int) -> None:
-    out.fail_if(f"len({container}) != {length:d}" if length else container, f"len({container})")
+def _fail_unless_length(out: BodyWriter, container: str, length: int, when_direct: bool = True) -> None:
+    failed = f"len({container}) != {length:d}" if length else container
+    out.lines.append(Test(failed, f"len({container})", failed if when_direct else None))
 
 
 def _write_keys(out: BodyWriter, mapping: str, keys: tuple | None, base: type[dict] | None) -> None:

@@ -14,10 +14,10 @@ from jaxstable.capture import objects, values
 from jaxstable.capture.sources import CLOSURE, FUN, GLOBALS, ROOT, Source, Step
 from jaxstable.compat import config, traces
 from jaxstable.compat.classes import ArrayImpl
-from jaxstable.guards import code, comparisons
+from jaxstable.guards import code, comparisons, trees
 from jaxstable.guards.mirror import Mirror
 from jaxstable.guards.miss import RECOVERABLE, Miss
-from jaxstable.guards.plan import AttributeWrites, CopyOf, Operand, Plan, Stored
+from jaxstable.guards.plan import AttributeWrites, Check, CopyOf, Operand, Plan, Stored
 from jaxstable.guards.writer import Assignment, BodyWriter
 
 _MAX_DIRECT_LINES = 200  # beyond this, the saving is lost in the cost of the checks
@@ -138,8 +138,9 @@ def generate(
     is_piece: bool = False,
 ) -> Guard:
     """With `given`, the operands start with `fun, args, kwargs` and a tuple of the objects at those sources."""
-    out = _new_writer(plan, operands, given)
-    arguments, given_tuple = _write_checks(out, plan, operands, given)
+    checks = trees.gather(plan.checks, operands)
+    out = _new_writer(plan, checks, operands, given)
+    arguments, given_tuple = _write_checks(out, checks, operands, given)
     header = [] if given is None else ["fun, args, kwargs", given_tuple]
     stores, result = _write_statements(out, writes, given_tuple)
 
@@ -161,12 +162,12 @@ def _in_frame(
     writes: AttributeWrites | None,
     layout: FrameLayout,
 ) -> DirectForm:
-    checks = [check for check in plan.checks if not _is_made_by_the_site(getattr(check, "source", None))]
-    plan = Plan(checks, plan.known)
-    out = _new_writer(plan, operands, given)
+    needed = [check for check in plan.checks if not _is_made_by_the_site(getattr(check, "source", None))]
+    checks = trees.gather(needed, operands)
+    out = _new_writer(plan, checks, operands, given)
     for own, position in enumerate(layout.inputs):
         out.place(FUN.then(Step(CLOSURE, own)), f"cells[{position:d}]")
-    arguments, given_tuple = _write_checks(out, plan, operands, given)
+    arguments, given_tuple = _write_checks(out, checks, operands, given)
     if given is not None and writes is None:
         arguments = ["None, None, None", given_tuple, *arguments]  # a piece is never run again from its call
     stores, result = _write_statements(out, writes, given_tuple)
@@ -185,17 +186,19 @@ def _is_made_by_the_site(source: Source | None) -> bool:
     return source.is_start or not (source[1].how == CLOSURE or source[1] == GLOBALS)
 
 
-def _new_writer(plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | None) -> BodyWriter:
+def _new_writer(
+    plan: Plan, checks: Sequence[Check | trees.Tree], operands: Sequence[Operand], given: Sequence[Source] | None
+) -> BodyWriter:
     passed = [each.source if isinstance(each, CopyOf) else each for each in operands if not isinstance(each, Stored)]
-    checked = [source for check in plan.checks for source in code.sources_read_by(check)]
+    checked = [source for check in checks for source in code.sources_read_by(check)]
     return BodyWriter(plan.known, [*checked, *passed, *(given or ())])
 
 
 def _write_checks(
-    out: BodyWriter, plan: Plan, operands: Sequence[Operand], given: Sequence[Source] | None
+    out: BodyWriter, checks: Sequence[Check | trees.Tree], operands: Sequence[Operand], given: Sequence[Source] | None
 ) -> tuple[list[str], str]:
     """Returns an expression for each operand, and one for the tuple of the given objects."""
-    for check in plan.checks:
+    for check in checks:
         code.write_check(out, check)
     arguments = [_operand(out, operand) for operand in operands]
     return arguments, f"({''.join(f'{out.variable(source)}, ' for source in given or ())})"
@@ -230,7 +233,9 @@ def _operand(out: BodyWriter, operand: Operand) -> str:
     if isinstance(operand, Stored):
         return out.constant(operand.array)
     if isinstance(operand, CopyOf):
-        return f"{out.constant(Mirror(operand.aval).read)}({out.variable(operand.source)})"
+        mirror, array = Mirror(operand.aval), out.variable(operand.source)
+        is_known = f"(frozen := {out.constant(mirror.frozen)}[0]).original() is {array} and not {array}.flags.writeable"
+        return f"frozen.on_device if {is_known} else {out.constant(mirror.read)}({array})"
     return out.variable(operand)
 
 

@@ -1,6 +1,7 @@
 """Keeps a captured NumPy array on the device for as long as it does not change."""
 
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from jaxstable.compat.classes import Aval
 class _Frozen(NamedTuple):
     """The copy of an array that is known by its identity."""
 
-    original: weakref.ref
-    on_device: jax.Array
+    original: Callable[[], object]
+    on_device: jax.Array | None
 
 
 class _Compared(NamedTuple):
@@ -25,27 +26,27 @@ class _Compared(NamedTuple):
     on_device: jax.Array
 
 
+_NOT_FROZEN = _Frozen(lambda: None, None)
+
+
 class Mirror:
     """Gives the JAX array for the NumPy array that is at one source now. It remembers only the latest."""
 
     def __init__(self, aval: Aval) -> None:
         self._aval = aval
-        self._latest: list[_Frozen | _Compared | None] = [None]  # a list, which the original's death can empty
+        self._compared: _Compared | None = None
+        # A list, which the original's death can reset. A guard looks here itself, and calls `read` if that fails.
+        self.frozen = [_NOT_FROZEN]
 
     def read(self, array: np.ndarray) -> jax.Array:
-        latest = self._latest[0]
-        if type(latest) is _Frozen:
-            if latest.original() is array and not array.flags.writeable:
-                return latest.on_device
-        elif type(latest) is _Compared and not values.numpy_differs(array, latest.saved):
-            return latest.on_device
-        return self._copy(array)
-
-    def _copy(self, array: np.ndarray) -> jax.Array:
-        saved, slot = array.copy(), self._latest
+        compared, slot = self._compared, self.frozen
+        if compared is not None and not values.numpy_differs(array, compared.saved):
+            return compared.on_device
+        saved = array.copy()
         on_device = devices.upload(saved, self._aval)
         if values.is_frozen_table(array):
-            slot[0] = _Frozen(weakref.ref(array, lambda _: slot.__setitem__(0, None)), on_device)
+            original = weakref.ref(array, lambda _: slot.__setitem__(0, _NOT_FROZEN))
+            self._compared, slot[0] = None, _Frozen(original, on_device)
         else:
-            slot[0] = _Compared(saved, on_device)
+            self._compared, slot[0] = _Compared(saved, on_device), _NOT_FROZEN
         return on_device

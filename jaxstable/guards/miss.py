@@ -1,6 +1,7 @@
 """What a guard returns when it fails."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +14,14 @@ from jaxstable.compat.classes import ArrayImpl
 RECOVERABLE = (ValueError, FloatingPointError, jax.errors.JaxRuntimeError)
 
 
+def argument_hint(argument: Any) -> Hashable:
+    """The type of an array, or a simple static value. As with any hint, the entry that it leads to has its guard."""
+    cls = type(argument)
+    if cls is ArrayImpl:
+        return id(traces.interned_aval(argument))
+    return argument if cls is int or cls is str or cls is bool else None
+
+
 class Miss:
     """The line of the guard that failed, and the value that failed it."""
 
@@ -21,6 +30,11 @@ class Miss:
     def __init__(self, line: int, found: object) -> None:
         self.line = line
         self.found = found
+
+    def position_in(self, args: tuple) -> int | None:
+        """Of the argument that failed the guard, if it was a whole one that has a hint."""
+        found = (position for position, argument in enumerate(args) if argument is self.found)
+        return None if argument_hint(self.found) is None else next(found, None)
 
     def hint(self) -> Hashable:
         """Names this way of failing. It is only a shortcut, since the entry that it leads to has its own guard."""

@@ -81,6 +81,9 @@ class BodyWriter:
         self.lines.append(Assignment(f"{variable} = {expression}"))
         return variable
 
+    def needs_any(self, parent: Source, steps: Sequence[Step]) -> bool:
+        return any(parent.then(step) in self._readers for step in steps)
+
     def unpack(self, parent: Source, steps: Sequence[Step], iterable: str) -> None:
         """Read the parts at these steps in one go, which also checks how many there are."""
         targets = []

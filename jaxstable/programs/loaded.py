@@ -64,4 +64,5 @@ class LoadedProgram(Program):
         function = no_jaxpr()
         function.__name__ = function.__qualname__ = self.name
         jits.name_inputs(function, self.name, operand_names(self.labels))
-        self._use(originals.jit(function, donate_argnums=signature.donated))
+        jitted = originals.jit(function, donate_argnums=signature.donated)
+        self._use(jitted, jitted)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxstable.capture import values
 from jaxstable.compat import devices, traces
 from jaxstable.compat.classes import ArrayImpl, KeyArray
 from jaxstable.compat.devices import Devices
@@ -32,6 +33,14 @@ class _Copy(NamedTuple):
     has_moved: bool
 
 
+class _Latest(NamedTuple):
+    """What a direct call has moved, and the argument by which it chose the devices, if they are not fixed."""
+
+    copies: Sequence[tuple[int, _Copy]]  # with their positions
+    chooser: int | None = None
+    sharding: object = None
+
+
 class Placement:
     """Chooses the devices of a call, and keeps copies there of the operands that follow the program's arguments.
 
@@ -50,28 +59,52 @@ class Placement:
         self._embedded = embedded
         self.fixed = fixed  # by the options, or by a mesh in the program
         self._copies: dict[tuple[int, Devices, bool], _Copy] = {}
+        self._latest: list[_Latest] = []  # none or one. It is emptied when an original dies
+
+    def place_again(self, operands: Sequence[Any]) -> Sequence[object]:
+        """As `place`, and quicker if the call is like the last. What else has to move is left to the program."""
+        for copies, chooser, sharding in self._latest:
+            if traces.is_top_level() and (chooser is None or devices.is_committed_with(operands[chooser], sharding)):
+                placed = list(operands)
+                for position, copy in copies:
+                    if copy.original() is not placed[position]:
+                        break
+                    placed[position] = copy.array
+                else:
+                    return placed
+        return self.place(operands).operands
 
     def place(self, operands: Sequence[object]) -> Placed:
         count = self._argument_count
         if len(operands) == count or not traces.executes():
             return Placed(operands, False)
-        chosen = self.fixed or self._chosen_by_arguments(operands) or self._chosen_by_captured(operands)
+        chooser = None if self.fixed else self._choosing_argument(operands)
+        chosen = self.fixed if chooser is None else devices.committed_to(operands[chooser])
+        chosen = chosen or self._chosen_by_captured(operands)
         target, is_committed = chosen or (devices.default_device(),), chosen is not None
-        placed, has_moved = None, False
+        copies = []
         for position in range(count, len(operands)):
             array = operands[position]
             copy = self._copies.get((id(array), target, is_committed))
             if copy is None and _is_misplaced(array, target, is_committed):
                 copy = self._copy(array, target, is_committed, len(operands) - count)
             if copy is not None:
-                placed = placed or list(operands)
-                placed[position], has_moved = copy.array, has_moved or copy.has_moved
-        return Placed(placed or operands, has_moved)
+                copies.append((position, copy))
+        if not copies:
+            return Placed(operands, False)
+        if self.fixed:
+            self._latest[:] = [_Latest(copies)]
+        elif chooser is not None and values.is_concrete_array(argument := operands[chooser]):
+            self._latest[:] = [_Latest(copies, chooser, argument.sharding)]
+        placed = list(operands)
+        for position, copy in copies:
+            placed[position] = copy.array
+        return Placed(placed, any(copy.has_moved for _, copy in copies))
 
-    def _chosen_by_arguments(self, operands: Sequence[object]) -> Devices | None:
+    def _choosing_argument(self, operands: Sequence[object]) -> int | None:
         for position in range(self._argument_count):
-            if (found := devices.committed_to(operands[position])) is not None and position in self.used:
-                return found
+            if devices.committed_to(operands[position]) is not None and position in self.used:
+                return position
         return None
 
     @functools.cached_property
@@ -91,10 +124,14 @@ class Placement:
         return None
 
     def _copy(self, array: Any, target: Devices, is_committed: bool, needed: int) -> _Copy:
-        copies, key = self._copies, (id(array), target, is_committed)
+        def forget(_: object) -> None:
+            copies.pop(key, None)
+            latest.clear()
+
+        copies, latest, key = self._copies, self._latest, (id(array), target, is_committed)
         if len(copies) >= needed + _SPARE_COPIES:
             copies.clear()
-        original = weakref.ref(array, lambda _: copies.pop(key, None))
+        original = weakref.ref(array, forget)
         moved = devices.replicate(array, jax.typeof(array), target, is_committed)
         copy = copies[key] = _Copy(original, moved, devices.of_sharding(array.sharding) != target)
         return copy

@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxstable.compat import config, devices, equations, error_kinds, jits, originals, traces, wide
 from jaxstable.compat.classes import AnyJaxpr, Aval, ClosedJaxpr, Equation, JitFunction
-from jaxstable.programs import callbacks, fingerprint, jaxprs
+from jaxstable.programs import callbacks, fingerprint, jaxprs, lookups
 from jaxstable.programs.fingerprint import CapturedInput, Fingerprint
 from jaxstable.programs.interpreter import Arrays, Interpreter
 from jaxstable.programs.invalid_values import StepByStep
@@ -119,8 +119,11 @@ class Program:
         function = body.function(name)
         jits.hide_own_frames()
         jits.name_inputs(function, jits.definition_of(draft.closed), operand_names(self.labels))
-        jitted = originals.jit(function, **_jit_options(draft.signature, len(operands)))
-        self._use(jitted)
+        options = _jit_options(draft.signature, len(operands))
+        jitted = direct = originals.jit(function, **options)
+        if "compiler_options" not in options and lookups.wants_one_thread(draft.closed):
+            direct = originals.jit(function, **options, compiler_options=lookups.ONE_THREAD)
+        self._use(jitted, direct)
         with same_on_every_process():
             self.jaxpr: ClosedJaxpr = self.jitted.trace(*operands).jaxpr
         body.finish(self.jaxpr)
@@ -135,8 +138,9 @@ class Program:
         self._body = body
         self._function = function
 
-    def _use(self, jitted: JitFunction) -> None:
-        self.jitted, self._compile = self._part(jitted, None, self.signature.out_tree, self._running, self._detour)
+    def _use(self, jitted: JitFunction, direct: JitFunction) -> None:
+        out_tree = self.signature.out_tree
+        self.jitted, self._compile = self._part(jitted, direct, None, out_tree, self._running, self._detour)
         self._inlining_threads: set[int] = set()
 
     def _fixed_devices(self) -> devices.Devices | None:
@@ -151,7 +155,7 @@ class Program:
         return self.run_placed if self.placement.place(operands).has_moved else self.jitted
 
     def run_placed(self, *operands: object) -> object:
-        return self.jitted(*self.placement.place(operands).operands)
+        return self.jitted(*self.placement.place_again(operands))
 
     def precompile(self, *operands: object) -> None:
         self._compile(self.placement.place(operands).operands)
@@ -213,24 +217,33 @@ class Program:
         """Jit a function that runs a part of this program. The name must mean that part in every process."""
         function.__name__ = function.__qualname__ = self.name
         jitted = originals.jit(function, **self.signature.compiler_options())
-        return self._part(jitted, name, out_tree, self.observer.running_part, lambda _: None)
+        return self._part(jitted, jitted, name, out_tree, self.observer.running_part, lambda _: None)
 
     def _part(
-        self, jitted: JitFunction, name: Hashable, out_tree: PyTreeDef, around: Callable, detour: Callable
+        self,
+        jitted: JitFunction,
+        direct: JitFunction,
+        name: Hashable,
+        out_tree: PyTreeDef,
+        around: Callable,
+        detour: Callable,
     ) -> Part:
+        """`direct` serves calls outside any transformation, where alone JAX accepts options for the compiler."""
+
         def compile_now(operands: Sequence[object]) -> Compiled:
-            return jitted.trace(*operands).lower().compile()
+            return direct.trace(*operands).lower().compile()
 
         def stored(operands: Sequence[object]) -> Compiled | None:
             if self.shelf is None or not traces.is_top_level():
                 return None
             return self.shelf.fetch(name, operands, out_tree, lambda: compile_now(operands))
 
-        def stored_slow_path(operands: tuple) -> Callable | None:
-            found = stored(operands)
-            return None if found is None else jits.slow_path_of(found)
+        def other_slow_path(operands: tuple) -> Callable | None:
+            if (found := stored(operands)) is not None:
+                return jits.slow_path_of(found)
+            return jits.slow_path_of_jit(direct) if traces.is_top_level() else None
 
-        hooked = jits.with_slow_path_hook(jitted, around, detour, stored_slow_path)
+        hooked = jits.with_slow_path_hook(jitted, around, detour, other_slow_path)
         return Part(hooked, lambda operands: stored(operands) or compile_now(operands))
 
 

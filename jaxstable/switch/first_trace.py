@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from jaxstable import loading, origins, settings
+from jaxstable import collector, origins, settings
 from jaxstable.cache import functions
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import released
@@ -30,7 +30,7 @@ def first_trace(runner: SharingRunner, call: Call, plain: Callable, leaves: Sequ
     elif settings.cache_dir() is None:
         prepared = runner.trace(call, plain, leaves, read)
     else:
-        with loading.modules():
+        with collector.paused():
             from jaxstable.switch import warm
 
         prepared = warm.load_or_trace(runner, call, plain, leaves, read)

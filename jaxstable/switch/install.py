@@ -8,7 +8,7 @@ from typing import Self
 
 import jax
 
-from jaxstable import loading, origins
+from jaxstable import collector, origins
 
 _lock = threading.Lock()
 
@@ -56,7 +56,7 @@ def install() -> Installation:
 
 def _switch(is_on: bool) -> bool:
     """Returns whether it was on."""
-    with loading.modules():
+    with collector.paused():
         from jaxstable.switch import replacements
 
     with _lock:

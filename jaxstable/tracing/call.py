@@ -12,9 +12,9 @@ from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import Source
 from jaxstable.compat import equations
 from jaxstable.errors import ControlFlowError
-from jaxstable.programs import jaxprs
+from jaxstable.programs import fingerprint, jaxprs
 from jaxstable.programs.fingerprint import Fingerprint
-from jaxstable.tracing import driver, hoisting, leaks, places
+from jaxstable.tracing import driver, hoisting, leaks, places, unused
 from jaxstable.tracing.attempt import Attempt, Recording, Replaced, TraceError
 from jaxstable.tracing.driver import Correction
 from jaxstable.tracing.effects import Effects
@@ -71,6 +71,8 @@ def _finished(
         node.kind is Kind.SCALAR and hoisting.is_integer_scalar(node) for node in recording.arguments
     )
     depends_on_level = bool(found.rules) or traces_integer_argument or bool(loop_bounds(recording))
+    if (narrower := unused.left_out(request, recording)) is not None:
+        recording, found = narrower, fingerprint.of(narrower.jaxpr, len(narrower.arguments), request.top_level)
     return TracedCall(request, recording, found, corrections, request.top_level and depends_on_level)
 
 

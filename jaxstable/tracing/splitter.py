@@ -53,8 +53,8 @@ def _returned_scalars(request: Request, tracers: Mapping[Node, jax.Array]) -> di
     Otherwise `model = step(model)` would work once, and then fail on a flag that has become an array.
     """
     found = {}
-    for holder in request.snapshot.of_kind(Kind.TREE):
-        if holder.parent is None:
+    for holder in dict.fromkeys(node.parent for node in request.snapshot.of_kind(Kind.SCALAR)):
+        if holder is None or holder.parent is None:
             continue
         keeps_all = any(rules.for_value(each.value).returns_scalars_unchanged for each in holder.lineage())
         for position, node in enumerate(holder.branches()):

@@ -229,3 +229,18 @@ def test_a_first_call_leaves_no_array_to_the_garbage_collector(wrapper, body):
 def test_a_constant_that_host_mode_returns_may_be_donated():
     start, spend = js.cond_dispatch(lambda: jnp.array([1.0, 2.0]), mode="host"), jax.jit(jnp.sin, donate_argnums=0)
     assert_close([spend(start()) for _ in range(3)], [np.sin([1.0, 2.0])] * 3)
+
+
+def test_a_placed_table_follows_each_change_of_table_and_of_devices():
+    tables = {"current": X + 1}
+    fast, plain = (
+        jit(lambda x, table=None: x * (tables["current"] if table is None else table))
+        for jit in (js.stable_jit, jax.jit)
+    )
+    xs = [on_mesh(X, "d"), on_mesh(X, "d"), on_device(X, 1), on_device(X, 2), X, on_mesh(X), on_mesh(X, "d")]
+    for table in (X + 1, X + 2, X + 3):
+        tables["current"] = table
+        for x in xs:
+            result, expected = fast(x), plain(x, table)
+            assert_close(result, expected)
+            assert where(result) == where(expected)

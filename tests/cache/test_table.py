@@ -2,7 +2,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import pytest
-from checks import assert_close, xla_compiles
+from checks import assert_close, python_calls, xla_compiles
 
 import jaxstable as js
 from jaxstable.cache import table
@@ -148,3 +148,27 @@ def test_calls_that_alternate_follow_shortcuts_and_never_search(monkeypatch):
     monkeypatch.setattr(Table, "find", lambda self, call: searches.append(call) or find(self, call))
     assert_close([fast(x) for x in ARRAYS], [x + 7 for x in ARRAYS])
     assert searches == []
+
+
+@pytest.mark.parametrize("arguments", [[jnp.ones(size) for size in range(1, 5)], ["sin", "cos", "tanh", "exp"]])
+def test_calls_that_differ_in_one_argument_run_one_guard_in_any_order(arguments):
+    def apply(x, varied):
+        return getattr(jnp, varied)(x) if isinstance(varied, str) else x * varied.size
+
+    fast, x = js.stable_jit(apply), jnp.ones(2)
+    fast.clear_cache()
+    for varied in arguments * 2:
+        fast(x, varied)
+    shuffled = [arguments[n] for n in (2, 0, 3, 1, 0, 2, 1, 3)]
+    with python_calls("guard") as guards:
+        results = [fast(x, varied) for varied in shuffled]
+    assert len(guards) == len(shuffled)
+    assert_close(results, [apply(x, varied) for varied in shuffled])
+
+
+def test_the_row_that_an_argument_leads_to_still_has_its_guard():
+    settings = {"name": "sin"}
+    fast, xs = js.stable_jit(lambda x: getattr(jnp, settings["name"])(x)), [jnp.ones(2), jnp.ones(3)]
+    for settings["name"] in ("sin", "cos", "sin"):
+        for x in xs * 3:
+            assert_close(fast(x), getattr(jnp, settings["name"])(x))
