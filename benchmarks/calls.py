@@ -125,27 +125,7 @@ def branches():
     yield side_by_side("shard_map", "jit(shard_map(lax.cond))", blocking(ours, x, x), blocking(theirs, x, x))
 
 
-def power_step(matrix, vector):
-    image = matrix @ vector
-    image = image / jnp.linalg.norm(image)
-    return image, jnp.abs(image - vector).max()
-
-
-def power_iteration(step, matrix):
-    vector, changes = VECTOR, []
-    while not changes or changes[-1] > 1e-4:
-        vector, change = step(matrix, vector)
-        changes.append(float(change))
-    return vector, changes
-
-
 def host_steps():
-    matrix = jnp.diag(1 + WEIGHTS)
-    ours = bound(cond_dispatch(power_iteration), power_step, matrix)
-    by_hand, eager = (bound(power_iteration, step, matrix) for step in (jax.jit(power_step), power_step))
-    yield side_by_side("solver with a history", "a Python loop around jax.jit", ours, by_hand)
-    yield side_by_side("solver with a history", "eager Python", ours, eager)
-
     def tanh_or_sin(x):
         return jnp.tanh(x) if random.random() < 0.5 else jnp.sin(x)
 

@@ -1,4 +1,4 @@
-"""Runs the benchmarks: `python benchmarks/run.py [calls] [scaling] [programs] [footprint]`."""
+"""Runs the benchmarks: `python benchmarks/run.py [group ...]`."""
 
 import argparse
 import importlib
@@ -7,7 +7,7 @@ import platform
 import jax
 from timing import HEADING
 
-GROUPS = ("calls", "scaling", "programs", "footprint")
+GROUPS = ("whole", "calls", "scaling", "growth", "processes", "footprint")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

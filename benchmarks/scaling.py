@@ -1,11 +1,12 @@
-"""Whether any cost grows faster than the job."""
+"""The cost of a call with many arrays, entries, operations or branches."""
 
+import functools
 import itertools
-import linecache
 import warnings
 
 import jax
 import jax.numpy as jnp
+from growth import python_ifs
 from jax import lax
 from timing import side_by_side
 
@@ -61,54 +62,42 @@ def retrace():
 
 
 def in_a_row(count):
-    """A function with this many `if` statements, and source for them."""
-    lines = ["def python_ifs(x):\n"]
-    for n in range(count):
-        lines += [f"    if x.sum() > {n}:\n", "        x = jnp.sin(x) + 1\n"]
-    lines.append("    return x\n")
-    filename, namespace = f"<{count} branches>", {"jnp": jnp}
-    linecache.cache[filename] = (0, None, lines, filename)
-    exec(compile("".join(lines), filename, "exec"), namespace)
+    """A function with this many `if` statements, and the same with `lax.cond`."""
 
     def lax_conds(x):
         for n in range(count):
             x = lax.cond(x.sum() > n, lambda x: jnp.sin(x) + 1, lambda x: x, x)
         return x
 
-    return namespace["python_ifs"], lax_conds
+    return python_ifs(count), lax_conds
 
 
-def cold(wrap, function):
+def cold(wrap, function, argument=X):
     jax.clear_caches()
-    return wrap(function)(X)
+    return wrap(function)(argument)
 
 
 def many_branches():
     for count in (10, 100):
-        python_ifs, lax_conds = in_a_row(count)
-        ours, theirs = (lambda: cold(cond_dispatch, python_ifs)), (lambda: cold(jax.jit, lax_conds))
+        with_ifs, lax_conds = in_a_row(count)
+        ours, theirs = (lambda: cold(cond_dispatch, with_ifs)), (lambda: cold(jax.jit, lax_conds))
         yield side_by_side(f"trace and compile, {count} branches", "lax.cond by hand", ours, theirs)
     host, device = (cond_dispatch(in_a_row(10)[0], mode=mode) for mode in ("host", "device"))
     yield side_by_side("10 branches, host mode", "device mode", lambda: host(X), lambda: device(X))
 
 
-def long_loop():
-    def python_for(x):
-        path = []
-        for step in range(1000):
-            x = jnp.sin(x + step / 1000)
-            path.append(x)
-        return jnp.stack(path)
+def unused_leaves():
+    state = {"weights": X, "moments": [{"mean": X, "variance": X} for _ in range(1500)]}
 
-    def lax_scan(x):
-        return lax.scan(lambda x, step: (jnp.sin(x + step / 1000),) * 2, x, jnp.arange(1000))[1]
+    def evaluate(state):
+        return state["weights"] * 2
 
-    ours, theirs = (lambda: cold(cond_dispatch, python_for)), (lambda: cold(jax.jit, lax_scan))
-    yield side_by_side("trace and compile, loop of 1,000 steps", "lax.scan by hand", ours, theirs)
-    rolled, scanned = cond_dispatch(python_for), jax.jit(lax_scan)
-    yield side_by_side("loop of 1,000 steps", "lax.scan by hand", lambda: rolled(X), lambda: scanned(X))
+    calls = (lambda wrap=wrap: cold(wrap, evaluate, state) for wrap in (stable_jit, jax.jit))
+    yield side_by_side("first call, 3,000 unused leaves", "jax.jit, cold", *calls)
+    calls = (functools.partial(wrap(evaluate), state) for wrap in (stable_jit, jax.jit))
+    yield side_by_side("hit, 3,000 unused leaves", "jax.jit", *calls)
 
 
 def run():
-    for group in (captured_arrays, specialisations, retrace, many_branches, long_loop):
+    for group in (captured_arrays, unused_leaves, specialisations, retrace, many_branches):
         yield from group()

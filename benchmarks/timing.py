@@ -18,10 +18,10 @@ class Result(NamedTuple):
     theirs: float
 
     def __str__(self) -> str:
-        return f"{self.name:34}{self.ratio:9.3g}{duration(self.ours):>11}{duration(self.theirs):>11}  {self.against}"
+        return f"{self.name:44}{self.ratio:9.3g}{duration(self.ours):>11}{duration(self.theirs):>11}  {self.against}"
 
 
-HEADING = f"{'':34}{'ratio':>9}{'jaxstable':>11}{'other':>11}  against"
+HEADING = f"{'':44}{'ratio':>9}{'jaxstable':>11}{'other':>11}  against"
 
 
 def duration(seconds: float) -> str:

@@ -26,7 +26,7 @@ class Expected(NamedTuple):
     summary: Hashable  # or for an entry from the disk cache, its digest
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Entry:
     """Any call that passes the guard gets from `execute` what a fresh trace would give. It never changes."""
 

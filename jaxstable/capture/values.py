@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import enum
-import fractions
 import io
 import logging
 import math
@@ -15,7 +14,6 @@ import threading
 import types
 import typing
 import weakref
-import zoneinfo
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -67,10 +65,10 @@ _COMPARED_BY_VALUE = (
     datetime.time,
     datetime.timedelta,
     datetime.timezone,
-    zoneinfo.ZoneInfo,
     decimal.Decimal,
-    fractions.Fraction,
 )
+# These are too, but go by name: to import their modules would add a tenth to the time of importing jaxstable.
+_NAMES_COMPARED_BY_VALUE = {"Fraction": "fractions", "ZoneInfo": "zoneinfo"}
 # Nothing that these hold can reach a trace except through an impure read.
 _INERT = (
     logging.Logger,
@@ -107,6 +105,8 @@ def is_constant(value: object, depth: int = 4) -> bool:
         return is_constant((value.start, value.stop, value.step), depth)
     if type(value) is jax.tree_util.PyTreeDef:
         return is_plain_tree(value)
+    if (module := _NAMES_COMPARED_BY_VALUE.get(cls.__name__)) is not None:
+        return cls is getattr(sys.modules.get(module), cls.__name__, None)
     if not issubclass(cls, _COMPARED_BY_VALUE) or issubclass(cls, np.void) or not origins.is_library_class(cls):
         return False
     if isinstance(value, datetime.datetime | datetime.time):

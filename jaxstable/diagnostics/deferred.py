@@ -43,7 +43,7 @@ def watching(report: Report, then: Callable[[], object] = lambda: None) -> Itera
     with contextlib.ExitStack() as stack:
 
         def start() -> None:
-            stack.enter_context(importlib.import_module("jaxstable.diagnostics.watch").recording(report))
+            stack.enter_context(importlib.import_module("jaxstable.diagnostics.recorder").recording(report))
             then()
 
         if "jax" in sys.modules:

@@ -122,7 +122,7 @@ class Session:
         self.iterations = 0  # of loops that have been unrolled
         self.rolling_depth = 0  # of the loops that are being rolled
         self.long_loops: dict[Construct, bool] = {}  # those that were rolled by choice, and whether each is still open
-        self.open_branches: list[tuple[Construct, object]] = []  # outermost first, each with its scope
+        self.open_branches: list[tuple[tuple[Construct, str], object]] = []  # outermost first, each with its scope
         self.tracing_numbers: dict[Construct, bool] = {}  # the constructs that made some, and whether each is a loop
         self.stand_ins: dict[int, StandIn] = {}  # by the id of the merged object
         self.chosen: dict[int, Chosen] = {}  # by the id of the merged value

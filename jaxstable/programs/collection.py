@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
 
-from jaxstable.compat import equations
+from jaxstable.compat.classes import Aval
 
 if TYPE_CHECKING:
     from jaxstable.programs.program import Draft, Holes, Program
@@ -58,7 +58,7 @@ class ProgramCollection:
         holes_by_history: dict[Hashable, int] = {}
         holes_by_literal: dict[int, int] = {}
         for position, (literal, value) in enumerate(zip(found.literals, found.literal_values())):
-            dtype = equations.aval_of(literal).dtype
+            dtype = cast(Aval, literal.aval).dtype
             history: tuple = tuple((program.literal_values[position], program.holes[position]) for program in earlier)
             has_varied = any(old != value or hole is not None for old, hole in history)
             is_input = has_varied or (takes_all_floats and jnp.issubdtype(dtype, jnp.inexact))

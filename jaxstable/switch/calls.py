@@ -10,7 +10,7 @@ from jaxstable.cache import attribution
 from jaxstable.cache.runner import runner_of
 from jaxstable.capture.calls import Call, Keywords
 from jaxstable.compat import config, jits, traces
-from jaxstable.diagnostics.watch import recorder
+from jaxstable.diagnostics.recorder import recorder
 from jaxstable.programs import fresh
 from jaxstable.programs.running import NotStored, WrongProgram, same_on_every_process
 from jaxstable.switch import changes

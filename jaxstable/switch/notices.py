@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from jaxstable.cache.runner import Runner
 from jaxstable.capture.sources import Source
-from jaxstable.diagnostics.watch import recorder
+from jaxstable.diagnostics.recorder import recorder
 from jaxstable.guards.explanation import Difference
 
 Changes: TypeAlias = Mapping[Source, Difference]

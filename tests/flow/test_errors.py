@@ -281,3 +281,40 @@ def test_conversion_to_python_names_the_line():
     error = error_of(one_program(shrink), ONE)
     assert isinstance(error, ControlFlowError) and isinstance(error, jax.errors.ConcretizationTypeError)
     assert f"test_errors.py:{shrink.__code__.co_firstlineno + 1}: " in str(error)
+
+
+def after_two_returns(x, tested):
+    if tested(x) < 0:
+        return -x
+    if x < 1:
+        return x
+    return after_two_returns(x / 2, tested)
+
+
+def after_a_nested_return(x, tested):
+    if tested(x) < 1:
+        if x > 0:
+            return x
+        x = -x
+    return after_a_nested_return(x / 2, tested)
+
+
+@pytest.mark.parametrize("recursive", [after_two_returns, after_a_nested_return])
+def test_recursion_after_early_returns_is_refused_within_a_few_levels(recursive):
+    def unchanged(x):
+        return x
+
+    with python_calls("unchanged") as calls, pytest.raises(ControlFlowError, match="as a loop"):
+        one_program(recursive)(ONE, unchanged)
+    assert len(calls) < 8
+
+
+def test_recursion_after_early_returns_that_python_ends_is_one_program():
+    def halve(x, levels):
+        if x < 0:
+            return -x
+        if x < 1:
+            return x
+        return halve(x / 2, levels[1:]) if levels else x
+
+    assert float(one_program(halve)(ONE * 100, "abcde")) == 100 / 32

@@ -1,7 +1,8 @@
 """Branches: run the arms as a region, and go on from however that ended."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,17 +42,32 @@ def branch(construct: Construct, index: jax.Array, arms: Sequence[Block], scope:
 
 
 def users_branch(construct: Construct, index: jax.Array, arms: Sequence[Block], scope: Scope | None = None) -> Ending:
-    """The same for an `if` in the source. Coming back to it in the same state, a recursion would never end."""
+    """The same for an `if` in the source."""
     decisions.require_own_trace()
     if (answer := decisions.known_answer(index)) is not None:
         return arms[answer]()
-    scope, around = scope or Scope(arms), session.current().open_branches
-    earlier = [each for at, each in around if at == construct and isinstance(each, Scope)][-_REPEATS_OF_A_RECURSION:]
-    if len(earlier) == _REPEATS_OF_A_RECURSION and all(each.outline() == scope.outline() for each in earlier):
-        raise NeedsHost(too_deep(construct.where))
-    around.append((construct, scope))
-    try:
+    scope = scope or Scope(arms)
+    with _entering(construct, scope):
         return branch(construct, index, arms, scope)
+
+
+def after_an_exit(construct: Construct, block: Block) -> Ending:
+    """Run the statements that follow a traced `return` or the like, on a path that has not taken it."""
+    is_recursing = any(at == (construct, "after") for at, _ in session.current().open_branches)
+    with _entering(construct, Scope([block]) if is_recursing else None, "after"):
+        return block()
+
+
+@contextlib.contextmanager
+def _entering(construct: Construct, scope: Scope | None, part: str = "arms") -> Iterator[None]:
+    """Refuses a recursion that keeps coming back to this place in the same state, as it would never end."""
+    around, place = session.current().open_branches, (construct, part)
+    earlier = [each for at, each in around if at == place and isinstance(each, Scope)][-_REPEATS_OF_A_RECURSION:]
+    if scope and len(earlier) == _REPEATS_OF_A_RECURSION and all(each.outline() == scope.outline() for each in earlier):
+        raise NeedsHost(too_deep(construct.where))
+    around.append((place, scope))
+    try:
+        yield
     finally:
         around.pop()
 

@@ -104,11 +104,11 @@ def _first_that_holds(construct: Construct, conditions: Sequence[jax.Array], arm
         scope = Scope(arms)
         arms = [*arms[:count], functools.partial(_first_that_holds, construct, conditions[count:], arms[count:])]
     if count == 1:
-        return branching.branch(construct, conditions[0], arms[::-1], scope)
+        return branching.users_branch(construct, conditions[0], arms[::-1], scope)
     index = jnp.where(conditions[0], np.int32(0), np.int32(count))
     for position in range(1, count):
         index = jnp.where(conditions[position], np.int32(position), index)
-    return branching.branch(construct, index, arms, scope)
+    return branching.users_branch(construct, index, arms, scope)
 
 
 def _count_alike(conditions: Sequence[jax.Array]) -> int:
@@ -123,7 +123,9 @@ def sequence(ending: Ending, *steps: tuple[At, Block]) -> Ending:
     """Run each block wherever those before it have not left."""
     for at, block in steps:
         if isinstance(ending, Choice):
-            ending = branching.then(Construct(*at), ending, {"next": lambda _: block()}, [block])
+            construct = Construct(*at)
+            go_on = functools.partial(branching.after_an_exit, construct, block)
+            ending = branching.then(construct, ending, {"next": lambda _: go_on()}, [block])
         elif ending.kind == "next":
             ending = block()
     return ending
