@@ -4,6 +4,8 @@ A builder takes a decorator, and returns the ordinary program and the expert's. 
 the same result. With a decorator that does nothing, the ordinary program is eager Python.
 """
 
+import contextlib
+import io
 import math
 import random
 
@@ -16,6 +18,46 @@ from jax import lax
 
 def gaussian(seed, *shape):
     return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def curve_fit(decorate):
+    """The README's program: a history, progress lines and a `break`."""
+
+    def fit(w, x, y):
+        losses = []
+        for step in range(500):
+            loss, grad = jax.value_and_grad(lambda w: jnp.mean((jnp.tanh(x @ w) - y) ** 2))(w)
+            w = w - 0.5 * grad
+            losses.append(float(loss))
+            if step % 50 == 0:
+                print(f"step {step}: loss {loss:.4f}")
+            if loss < 1e-4:
+                break
+        return w, losses
+
+    @jax.jit
+    def descend(w, x, y):
+        loss, grad = jax.value_and_grad(lambda w: jnp.mean((jnp.tanh(x @ w) - y) ** 2))(w)
+        return w - 0.5 * grad, loss
+
+    def by_hand(w, x, y):
+        losses = []
+        for step in range(500):
+            w, loss = descend(w, x, y)
+            losses.append(float(loss))
+            if step % 50 == 0:
+                print(f"step {step}: loss {losses[-1]:.4f}")
+            if losses[-1] < 1e-4:
+                break
+        return w, losses
+
+    def with_output(function):
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            return function(start, x, y), output.getvalue()
+
+    start, x, fast = jnp.zeros(4), jax.random.normal(jax.random.key(0), (64, 4)), decorate(fit)
+    y = jnp.tanh(x.sum(1) / 2)
+    return lambda: with_output(fast), lambda: with_output(by_hand)
 
 
 def sinkhorn(decorate):
@@ -44,7 +86,7 @@ def sinkhorn(decorate):
 
 
 def k_means(decorate):
-    """A history list, a progress line and a `break`."""
+    """A loop that ends on what its own history shows."""
 
     def improve(points, centres):
         distances = ((points[:, None] - centres) ** 2).sum(-1)
@@ -185,6 +227,7 @@ def root_search(decorate):
 
 
 BUILDERS = {
+    "Curve fit": curve_fit,
     "Sinkhorn solver": sinkhorn,
     "k-means with a history": k_means,
     "Annealing with random()": annealing,

@@ -10,7 +10,7 @@ from jaxstable import cond_dispatch
 
 
 @pytest.mark.parametrize(
-    "name", ["sinkhorn", "k_means", "annealing", "trainer", "simulation", "root_search", "decoding"]
+    "name", ["curve_fit", "sinkhorn", "k_means", "annealing", "trainer", "simulation", "root_search", "decoding"]
 )
 def test_program_agrees_with_eager_python_and_the_expert(name, monkeypatch):
     monkeypatch.syspath_prepend(pathlib.Path(__file__).parent.parent / "benchmarks")
