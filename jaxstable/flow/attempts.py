@@ -153,7 +153,7 @@ class _InlineStrategy:
 def inline(call: Call, limits: Limits, outer: Precautions | None = None) -> object:
     """Make the call a part of the current trace. `outer` are those of an attempt around it."""
     precautions = Precautions() if outer is None else Precautions(handed=outer.handed, is_nested=True)
-    traced = driver.drive(_InlineStrategy(call, Attempts(limits, Budget(limits.max_paths), precautions))).result
+    traced = driver.drive(_InlineStrategy(call, Attempts(limits, Budget(limits.max_paths), precautions)))
     if len(traced.endings) > 1:
         raise ControlFlowError(f"{traced.difference} {failures.ONE_SHAPE}.")
     if not traced.endings:

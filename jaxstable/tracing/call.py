@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import jax
@@ -30,7 +30,6 @@ class TracedCall(NamedTuple):
     request: Request
     recording: Recording
     fingerprint: Fingerprint
-    corrections: Sequence[Correction]  # that it took to get there
     top_level_only: bool  # under a transformation, the call would be traced in another way
 
     def overwrote_a_const(self) -> bool:
@@ -48,8 +47,8 @@ def trace_call(
     """With `inputs`, the first attempt replaces just those values."""
     strategy = _CallStrategy(request, walk_again, history, inputs)
     try:
-        (recording, found), corrections = driver.drive(strategy)
-        traced = _finished(strategy.request, recording, found, corrections)
+        recording, found = driver.drive(strategy)
+        traced = _finished(strategy.request, recording, found)
         request.trial.accept(traced)
     except BaseException:
         if request.trial.has_host:
@@ -64,16 +63,14 @@ def trace_call(
     return traced
 
 
-def _finished(
-    request: Request, recording: Recording, found: Fingerprint, corrections: Sequence[Correction]
-) -> TracedCall:
+def _finished(request: Request, recording: Recording, found: Fingerprint) -> TracedCall:
     traces_integer_argument = request.transform.keeps_integers and any(
         node.kind is Kind.SCALAR and hoisting.is_integer_scalar(node) for node in recording.arguments
     )
     depends_on_level = bool(found.rules) or traces_integer_argument or bool(loop_bounds(recording))
     if (narrower := unused.left_out(request, recording)) is not None:
         recording, found = narrower, fingerprint.of(narrower.jaxpr, len(narrower.arguments), request.top_level)
-    return TracedCall(request, recording, found, corrections, request.top_level and depends_on_level)
+    return TracedCall(request, recording, found, request.top_level and depends_on_level)
 
 
 class _CallStrategy:

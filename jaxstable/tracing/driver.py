@@ -1,7 +1,7 @@
 """The one loop that traces a function again. An attempt ends in a result, an error, or a correction."""
 
 import dataclasses
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from jaxstable import origins
 from jaxstable.errors import ControlFlowError
@@ -30,19 +30,12 @@ class Strategy(Protocol[Result_co]):
     def apply(self, correction: Correction) -> None: ...
 
 
-class Driven(NamedTuple, Generic[Result]):
-    """A result, and the corrections that led to it."""
-
-    result: Result
-    corrections: list[Correction]
-
-
-def drive(strategy: Strategy[Result]) -> Driven[Result]:
+def drive(strategy: Strategy[Result]) -> Result:
     corrections: list[Correction] = []
     for _ in range(MAX_TRACES):
         outcome = strategy.attempt()
         if not isinstance(outcome, Correction):
-            return Driven(outcome, corrections)
+            return outcome
         corrections.append(outcome)
         strategy.apply(outcome)
     reasons = list(dict.fromkeys(correction.reason for correction in reversed(corrections)))

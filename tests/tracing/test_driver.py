@@ -34,7 +34,7 @@ class Scripted:
 @pytest.mark.parametrize("result", ["result", None, ()])
 def test_a_first_attempt_that_succeeds_is_the_only_one(result):
     strategy = Scripted([result])
-    assert driver.drive(strategy) == (result, [])
+    assert driver.drive(strategy) == result
     assert strategy.log == ["attempt"]
 
 
@@ -43,12 +43,6 @@ def test_each_correction_is_applied_before_the_next_attempt():
     strategy = Scripted([first, second, "result"])
     driver.drive(strategy)
     assert strategy.log == ["attempt", first, "attempt", second, "attempt"]
-
-
-def test_the_result_comes_with_the_reasons_in_order():
-    driven = driver.drive(Scripted([Correction("a"), Resize("b", 3), Correction("a"), "result"]))
-    assert driven.result == "result"
-    assert [correction.reason for correction in driven.corrections] == ["a", "b", "a"]
 
 
 def test_an_error_of_an_attempt_reaches_the_caller_and_ends_the_loop():
@@ -62,7 +56,7 @@ def test_an_error_of_an_attempt_reaches_the_caller_and_ends_the_loop():
 
 def test_the_last_attempt_of_the_budget_may_succeed():
     corrections = [Resize("too small", size) for size in range(driver.MAX_TRACES - 1)]
-    assert driver.drive(Scripted([*corrections, "result"])) == ("result", corrections)
+    assert driver.drive(Scripted([*corrections, "result"])) == "result"
 
 
 def test_at_its_budget_the_driver_stops_and_gives_the_latest_reasons():
