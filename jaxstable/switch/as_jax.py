@@ -24,7 +24,7 @@ from jaxstable.programs import fingerprint, fresh, jaxprs
 from jaxstable.programs.fingerprint import Fingerprint
 from jaxstable.programs.program import Draft, Signature
 from jaxstable.switch import reading
-from jaxstable.switch.prepared import Prepared, Recipe
+from jaxstable.switch.prepared import Prepared, Shareable
 from jaxstable.switch.reading import Reading
 from jaxstable.tracing.transform import Transform
 
@@ -112,10 +112,10 @@ def prepare(
     program, is_new = find_or_make_program(function, transform.program_name or found.name, draft)
     function.note_trace(is_new, read.state.facts if read else {}, obstacle=None, may_warn=False)
     borrowed = {n for n, each in enumerate(trace.suppliers) if isinstance(each, Node) or values.is_array(each)}
-    recipe = Recipe(
+    shareable = Shareable(
         program, None if is_built_by_jax else found.out_tree, forwarded, () if transform.is_eager else borrowed
     )
-    return Prepared(recipe, [*captured, *map(operands.on_device, program.scalar_inputs(trace.fingerprint))])
+    return Prepared(shareable, [*captured, *map(operands.on_device, program.scalar_inputs(trace.fingerprint))])
 
 
 def has_fixed_metadata(tree: PyTreeDef) -> bool:

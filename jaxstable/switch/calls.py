@@ -102,8 +102,8 @@ class Calls:
 
     def _run_without(self, loaded: Known, key: Hashable, call: Call, plain: Callable, leaves: Sequence[object]) -> Any:
         """The disk cache has no executable for these shardings."""
-        assert loaded.prepared is not None and loaded.prepared.recipe.loaded_from is not None
-        self._runner.refuse(loaded.prepared.recipe.loaded_from)
+        assert loaded.prepared is not None and loaded.prepared.shareable.loaded_from is not None
+        self._runner.refuse(loaded.prepared.shareable.loaded_from)
         return self._run_first(key, call, plain, leaves)
 
     def _expect_only(self, structure: Hashable, key: Hashable) -> None:
@@ -121,7 +121,7 @@ class Calls:
             self._known[key] = Known(prepared)
             return plain(*call.args, **call.kwargs)
         # To an eager loop, other bounds or another type of predicate are only other operands.
-        program = prepared.recipe.program
+        program = prepared.shareable.program
         is_jaxs_hit = self._runner.transform.is_eager and any(
             isinstance(known, OwnProgram) and known.program is program for known in list(self._known.values())
         )

@@ -51,7 +51,7 @@ def _changes_since(watch: Watch, state: State) -> Changes:
 
 def _changes_between(old: Known, new: Prepared) -> Changes:
     """The facts of a shared state are those of the arrays that it was traced with, which may be others."""
-    watch = new.recipe.watch
+    watch = new.shareable.watch
     assert old.watch is not None and watch is not None
     changes = {} if watch.state is old.watch.state else dict(_changes_since(old.watch, watch.state))
     before = dict(zip(old.watch.arrays, old.arrays))

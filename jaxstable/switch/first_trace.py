@@ -54,7 +54,7 @@ def _despite(
     runner.has_gone_stale, prepared = True, None
     with contextlib.suppress(Exception):  # as when a variable has been deleted
         prepared = runner.trace(call, plain, leaves, read)
-    if prepared is not None and not as_in_jax.computes_as(prepared.recipe.program, prepared.captured):
+    if prepared is not None and not as_in_jax.computes_as(prepared.shareable.program, prepared.captured):
         for suspect in frozen:
             notices.changed(runner, suspect.changes)
         return prepared

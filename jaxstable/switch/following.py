@@ -21,7 +21,7 @@ _MAX_NEEDLESS_TRACES = 3  # for numbers whose value Python needs, though the pro
 def following_of(runner: SharingRunner, old: Known, call: Call, read: Reading, changes: Changes) -> "Following | None":
     """Where only numbers and arrays have changed. They will do so again, and need not cost a trace each time."""
     assert old.prepared is not None
-    if not (changes and old.prepared.recipe.is_pure and read.is_pure and read.state.numeric.issuperset(changes)):
+    if not (changes and old.prepared.shareable.is_pure and read.is_pure and read.state.numeric.issuperset(changes)):
         return None
     if (stable := runner.transform.stable_runner(call.fun)) is None:
         return None

@@ -24,7 +24,7 @@ class Known:
 
     def __init__(self, prepared: Prepared | None = None) -> None:
         self.prepared = prepared
-        self.watch: Watch | None = prepared.recipe.watch if prepared else None
+        self.watch: Watch | None = prepared.shareable.watch if prepared else None
         self.arrays = prepared.arrays if prepared else ()
 
     def has_same_arrays(self, *arrays: object) -> bool:
@@ -41,7 +41,7 @@ class OwnProgram(Known):
 
     def __init__(self, prepared: Prepared, leaves: Sequence[object]) -> None:
         super().__init__(prepared)
-        self.program, self._out_tree, self._forwarded, borrowed, *_ = prepared.recipe
+        self.program, self._out_tree, self._forwarded, borrowed, *_ = prepared.shareable
         self._captured = [_lasting(x) if n in borrowed else x for n, x in enumerate(prepared.captured)]
         self._execute = self.program.executor_for([*leaves, *self._captured])
 

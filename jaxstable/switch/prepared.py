@@ -11,7 +11,7 @@ from jaxstable.programs.program import Program
 from jaxstable.switch.state import Watch
 
 
-class Recipe(NamedTuple):
+class Shareable(NamedTuple):
     """The part of a prepared call that other functions can share. It holds none of the caller's arrays."""
 
     program: Program
@@ -26,13 +26,13 @@ class Recipe(NamedTuple):
 class Prepared(NamedTuple):
     """How to run one call, and the others that JAX takes for the same."""
 
-    recipe: Recipe
+    shareable: Shareable
     captured: Sequence[Any]  # the operands that follow the arguments
     arrays: Sequence[object] = ()  # those that the watch hands on
 
     def computes_as(self, program: Program, captured: Sequence[Any]) -> bool:
         """Whether that program, with those operands after its arguments, gives what this does."""
-        if not _are_alike(program, self.recipe.program) or len(captured) != len(self.captured):
+        if not _are_alike(program, self.shareable.program) or len(captured) != len(self.captured):
             return False
         return all(map(_is_same_array, captured, self.captured))
 

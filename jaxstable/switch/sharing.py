@@ -17,7 +17,7 @@ from jaxstable.programs import callbacks
 from jaxstable.programs.program import Program
 from jaxstable.switch import as_jax, reading
 from jaxstable.switch.as_jax import Plain, Trace, has_fixed_metadata
-from jaxstable.switch.prepared import Prepared, Recipe
+from jaxstable.switch.prepared import Prepared, Shareable
 from jaxstable.switch.reading import Reading, Unreadable
 from jaxstable.switch.state import Watch
 from jaxstable.tracing import hoisting
@@ -27,7 +27,7 @@ from jaxstable.tracing import hoisting
 class SharedEntry(Entry):
     """A trace that other functions may reuse. Its guard hands on the watch's arrays, then the captured operands."""
 
-    recipe: Recipe
+    shareable: Shareable
 
 
 class SharingRunner(Runner):
@@ -44,9 +44,9 @@ class SharingRunner(Runner):
         if (invocation := self._look_up(call)) is None:
             return None
         entry, inputs = invocation
-        assert isinstance(entry, SharedEntry) and entry.recipe.watch is not None
-        count = len(entry.recipe.watch.arrays)
-        return Prepared(entry.recipe, inputs[count:], inputs[:count])
+        assert isinstance(entry, SharedEntry) and entry.shareable.watch is not None
+        count = len(entry.shareable.watch.arrays)
+        return Prepared(entry.shareable, inputs[count:], inputs[:count])
 
     def read(self, call: Call) -> Reading | Unreadable:
         return reading.read(call, self.transform, self.function.name)
@@ -69,7 +69,7 @@ class SharingRunner(Runner):
         return self._with_watch(prepared, trace, call, read)
 
     def _with_watch(self, prepared: Prepared, trace: Trace, call: Call, read: Reading) -> Prepared:
-        program, snapshot = prepared.recipe.program, read.snapshot
+        program, snapshot = prepared.shareable.program, read.snapshot
         is_pure = read.is_pure and not program.callbacks
         is_reusable = trace.must_be_the_same is not None and has_fixed_metadata(trace.found.out_tree)
         may_share = is_pure and is_reusable and not program.rules
@@ -78,8 +78,8 @@ class SharingRunner(Runner):
         held = [*_held_by_callbacks(program, snapshot), *assigned_by(snapshot)]
         watch = Watch.of(state, held, arrays=[node.source for node in swappable])
         if watch.passes(call):
-            recipe = prepared.recipe._replace(watch=watch, is_pure=is_pure)
-            prepared = Prepared(recipe, prepared.captured, [node.value for node in swappable])
+            shareable = prepared.shareable._replace(watch=watch, is_pure=is_pure)
+            prepared = Prepared(shareable, prepared.captured, [node.value for node in swappable])
             if may_share:
                 self.share(prepared, trace.suppliers, trace.must_be_the_same or (), snapshot)
             return prepared
@@ -88,13 +88,13 @@ class SharingRunner(Runner):
         if isinstance(after, Unreadable):
             return prepared
         watch = Watch.of(read.state, ignored=[*held, *after.state.changes_since(read.state)])
-        return prepared._replace(recipe=prepared.recipe._replace(watch=watch)) if watch.passes(call) else prepared
+        return prepared._replace(shareable=prepared.shareable._replace(watch=watch)) if watch.passes(call) else prepared
 
     def share(
         self, prepared: Prepared, suppliers: Sequence[Supplier], must_be_the_same: Sequence[Node], snapshot: Snapshot
     ) -> None:
         """Let any call with the same state do without a trace."""
-        program, watch = prepared.recipe.program, prepared.recipe.watch
+        program, watch = prepared.shareable.program, prepared.shareable.watch
         assert watch is not None
         checks = list(watch.state.plan.checks)
         checks += [plan.SameObject(node.source, plan.Identity.weak(node.value)) for node in must_be_the_same]
@@ -120,8 +120,8 @@ class SharingRunner(Runner):
                 concrete_leaves=frozenset(),
                 stored_bytes=guarding.stored_bytes(shared, suppliers),
                 expected=None,
-                loaded_from=prepared.recipe.loaded_from,
-                recipe=prepared.recipe,
+                loaded_from=prepared.shareable.loaded_from,
+                shareable=prepared.shareable,
             )
         )
 

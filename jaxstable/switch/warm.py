@@ -17,7 +17,7 @@ from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.capture.walk import Hints
 from jaxstable.switch import as_jax, reading
 from jaxstable.switch.as_jax import Trace
-from jaxstable.switch.prepared import Prepared, Recipe
+from jaxstable.switch.prepared import Prepared, Shareable
 from jaxstable.switch.reading import Reading, Unreadable
 from jaxstable.switch.sharing import SharingRunner, arrays_of_any_value, assigned_by
 from jaxstable.switch.state import Watch
@@ -81,7 +81,7 @@ def _trace(
     written = [
         (each.record.node, step) for each in changes if not effects.is_normalisation(each) for step in each.steps
     ]
-    visit.check(prepared.recipe.program)
+    visit.check(prepared.shareable.program)
     if visit.problem is None and (trace.has_drawn or snapshot.unimported & sys.modules.keys()):
         visit.problem = "its trace draws a random number or imports a module"
     # What JAX has taken from its own cache may be of some earlier state, and was not seen by the witness.
@@ -90,18 +90,18 @@ def _trace(
             may_trace_again = not visit.witness.has_seen_output and not written
             if not (may_trace_again and _agrees_with_fresh_trace(prepared, runner, call, plain, leaves)):
                 visit.problem = "JAX may have reused an earlier trace of it, or of a function that it calls"
-    visit.shelve(prepared.recipe.program)
+    visit.shelve(prepared.shareable.program)
     if visit.problem is None:
         stored = _stored(trace, prepared, keyed, is_reusable=read.is_pure)
         arguments = [node for node in snapshot.of_kind(Kind.INPUT, Kind.SCALAR) if node.source in keyed.state.keyed]
         normalised = [each.record.node for each in changes if effects.is_normalisation(each)]
         basis = Basis(snapshot, Hints(), {*arguments, *stored.swappable, *stored.unused}, (), (), written, normalised)
-        visit.keep(basis, prepared.recipe.program, lambda: stored)
+        visit.keep(basis, prepared.shareable.program, lambda: stored)
     return prepared
 
 
 def _stored(trace: Trace, prepared: Prepared, keyed: Reading, is_reusable: bool) -> _Stored:
-    untraced, recipe = keyed.untraced_arrays(), prepared.recipe
+    untraced, shareable = keyed.untraced_arrays(), prepared.shareable
     found = operands.suppliers_of_extras(trace.fingerprint, (), untraced)
     trace = trace._replace(untraced=untraced, suppliers=found, must_be_the_same=[])
     swappable, unused = arrays_of_any_value(trace, keyed.snapshot, prepared.captured)
@@ -109,7 +109,9 @@ def _stored(trace: Trace, prepared: Prepared, keyed: Reading, is_reusable: bool)
         each if isinstance(each, Node) else array for each, array in itertools.zip_longest(found, prepared.captured)
     ]
     is_reusable = is_reusable and as_jax.has_fixed_metadata(trace.found.out_tree)
-    return _Stored(recipe.out_tree, recipe.forwarded, recipe.borrowed, suppliers, swappable, unused, is_reusable)
+    return _Stored(
+        shareable.out_tree, shareable.forwarded, shareable.borrowed, suppliers, swappable, unused, is_reusable
+    )
 
 
 def _loaded(runner: SharingRunner, found: Found, read: Reading) -> Prepared:
@@ -117,9 +119,11 @@ def _loaded(runner: SharingRunner, found: Found, read: Reading) -> Prepared:
     swappable, unused = (stored.swappable, stored.unused) if stored.is_reusable else ((), ())
     state = read.state.with_inputs({node.source for node in (*swappable, *unused)})
     watch = Watch.of(state, assigned_by(read.snapshot), arrays=[node.source for node in swappable])
-    recipe = Recipe(found.program, stored.out_tree, stored.forwarded, stored.borrowed, watch, read.is_pure, found.key)
+    shareable = Shareable(
+        found.program, stored.out_tree, stored.forwarded, stored.borrowed, watch, read.is_pure, found.key
+    )
     captured = [each.value if isinstance(each, Node) else each for each in stored.suppliers]
-    prepared = Prepared(recipe, captured, [node.value for node in swappable])
+    prepared = Prepared(shareable, captured, [node.value for node in swappable])
     if stored.is_reusable:
         runner.share(prepared, stored.suppliers, (), read.snapshot)
     runner.function.note_load(read.state.facts)
@@ -134,4 +138,4 @@ def _agrees_with_fresh_trace(
     except Exception:  # as when a variable has been deleted
         return False
     fresh = trace and as_jax.prepare(runner.function, runner.transform, trace, call, leaves, None)
-    return fresh is not None and prepared.computes_as(fresh.recipe.program, fresh.captured)
+    return fresh is not None and prepared.computes_as(fresh.shareable.program, fresh.captured)

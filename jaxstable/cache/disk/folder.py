@@ -14,7 +14,7 @@ import warnings
 from jaxstable import origins, settings
 
 # Part of every file and every key. Raise it with any change to what is stored, or to how it is keyed.
-FORMAT = 1
+FORMAT = 2
 _HEADER = f"jaxstable {FORMAT}\n".encode()
 _CHECKSUM_SIZE = 32
 # Nothing else is ever deleted, as the folder may be one that the user keeps other files in.

@@ -9,7 +9,7 @@ from jaxstable.capture import bytecode
 from jaxstable.capture.snapshot import Kind, Snapshot
 
 
-class Place(NamedTuple):
+class StoredLine(NamedTuple):
     """The instructions of one line."""
 
     code: int  # its position in `Lines.codes`
@@ -24,22 +24,22 @@ class Lines:
         own = [each for each in functions if type(each) is types.FunctionType and not origins.is_trusted_function(each)]
         self.codes = [code for function in own for code in bytecode.nested_code(function.__code__)]
 
-    def place_of(self, filename: str, line: int) -> Place | None:
+    def stored_line(self, filename: str, line: int) -> StoredLine | None:
         in_file = [(number, code) for number, code in enumerate(self.codes) if code.co_filename == filename]
         for number, code in in_file:
             positions = tuple(n for n, (found, *_) in enumerate(code.co_positions()) if found == line)
             if positions and line != code.co_firstlineno:
-                return Place(number, positions)
-        return next((Place(number, ()) for number, code in in_file if code.co_firstlineno == line), None)
+                return StoredLine(number, positions)
+        return next((StoredLine(number, ()) for number, code in in_file if code.co_firstlineno == line), None)
 
-    def line_at(self, place: Place | None) -> tuple[str, int]:
+    def line_now(self, stored: StoredLine | None) -> tuple[str, int]:
         """With None, the user's line that is running."""
-        if place is None:
+        if stored is None:
             return origins.user_site()[:2]
-        code = self.codes[place.code]
+        code = self.codes[stored.code]
         lines = [line for line, *_ in code.co_positions()]
         # If the line has been split since, only a new trace can tell which part is meant.
-        (line,) = {lines[position] for position in place.positions} or {code.co_firstlineno}
+        (line,) = {lines[position] for position in stored.positions} or {code.co_firstlineno}
         return code.co_filename, line or code.co_firstlineno
 
     def mentions(self) -> re.Pattern:

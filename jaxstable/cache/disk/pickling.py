@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxstable import origins
-from jaxstable.cache.disk.lines import Lines, Place
+from jaxstable.cache.disk.lines import Lines, StoredLine
 from jaxstable.cache.disk.records import NotStorable
 from jaxstable.capture import objects, values
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
@@ -99,7 +99,7 @@ class _Pickler(pickle.Pickler):
         if cls is WithLines:
             return "with lines", dumps(value.value, self._scene, has_lines=True)
         if cls is Site and not origins.is_library_file(value.filename):
-            return "site", self._place(value.filename, value.line), value.function
+            return "site", self._stored_line(value.filename, value.line), value.function
         if issubclass(cls, jax.Device):
             return "device", value.platform, value.id
         if cls is ArrayImpl or cls is KeyArray:
@@ -119,15 +119,15 @@ class _Pickler(pickle.Pickler):
     def _text(self, text: str) -> tuple:
         assert self._mentions is not None
         first, *rest = self._mentions.split(text)
-        places = [self._place(filename, int(line)) for filename, line in zip(rest[::3], rest[1::3])]
-        return "text", first, list(zip(places, rest[2::3]))
+        lines = [self._stored_line(filename, int(line)) for filename, line in zip(rest[::3], rest[1::3])]
+        return "text", first, list(zip(lines, rest[2::3]))
 
-    def _place(self, filename: str, line: int) -> Place | None:
+    def _stored_line(self, filename: str, line: int) -> StoredLine | None:
         """None for the line that has called the wrapper."""
-        place = self._scene.lines.place_of(filename, line)
-        if place is None and origins.user_site()[:2] != (filename, line):
+        stored = self._scene.lines.stored_line(filename, line)
+        if stored is None and origins.user_site()[:2] != (filename, line):
             raise NotStorable("one of its messages names a line outside the function")
-        return place
+        return stored
 
     def _array(self, array: Any) -> tuple:
         """One that the trace has built. If it only repeats a NumPy array of the user's, that is named instead."""
@@ -199,10 +199,10 @@ class _Unpickler(pickle.Unpickler):
                 return getattr(importlib.import_module(module), name)
             case "with lines", data:
                 return WithLines(loads(data, scene))
-            case "site", place, function:
-                return Site(*scene.lines.line_at(place), function)
+            case "site", stored, function:
+                return Site(*scene.lines.line_now(stored), function)
             case "text", first, rest:
-                return first + "".join("{}:{}{}".format(*scene.lines.line_at(place), text) for place, text in rest)
+                return first + "".join("{}:{}{}".format(*scene.lines.line_now(stored), text) for stored, text in rest)
             case "device", platform, number:
                 return executables.device_of(platform, number)
             case "key", data, kind:

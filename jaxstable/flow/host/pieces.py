@@ -38,7 +38,7 @@ from jaxstable.tracing.call import TracedCall
 from jaxstable.tracing.transform import Policy, Staged, Stager
 
 if TYPE_CHECKING:
-    from jaxstable.flow.host.sites import Site
+    from jaxstable.flow.host.sites import PieceSite
 
 _HEALTHY_HITS_PER_MISS = 4
 _RETRACES_FOR_ONE_VALUE = 2  # in a row, after which the piece is cut where it reads that value
@@ -182,7 +182,7 @@ class _PieceCache(FunctionCache):
 class PieceRunner(Runner):
     """Its `call` gives the outputs, or `Declined`. Once it is closed, it serves only the entries that it has."""
 
-    site: "Site | None" = None  # if this is the first piece that it tries
+    site: "PieceSite | None" = None  # if this is the first piece that it tries
 
     def __init__(
         self, code: types.CodeType, transform: PieceTransform, on_miss: Callable[[Reason], None], blame: Blame | None

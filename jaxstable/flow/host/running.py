@@ -20,7 +20,7 @@ from jaxstable.capture.values import read_scalar
 from jaxstable.compat.classes import ArrayImpl
 from jaxstable.flow.host import excerpts, form
 from jaxstable.flow.host.pieces import Blame, PieceRunner, PieceTransform
-from jaxstable.flow.host.sites import Site
+from jaxstable.flow.host.sites import PieceSite
 from jaxstable.flow.host.steps import HOST
 from jaxstable.flow.runtime.calls import TAKE_A_FUNCTION
 from jaxstable.flow.transform import Flow
@@ -147,7 +147,7 @@ class Host:
             return self._forms.setdefault(id(code), code)
         sites: list[Callable | None] = []
         for position, start in enumerate(found.starts):
-            sites.append(Site(self, found, start, functools.partial(sites.__setitem__, position)).run)
+            sites.append(PieceSite(self, found, start, functools.partial(sites.__setitem__, position)).run)
         names = [HOST, form.SITES, *code.co_freevars]
         arrange = picker([names.index(name) for name in found.code.co_freevars])
         own_cells = types.CellType(self), types.CellType(sites)

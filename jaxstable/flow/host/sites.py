@@ -45,7 +45,7 @@ class _Piece:
     runner: PieceRunner
 
 
-class Site:
+class PieceSite:
     """Its place in a list of the host's form holds `run`, or a quicker way to one row, or None if it has no piece."""
 
     def __init__(self, host: "Host", form: HostForm, start: Start, install: Callable[[Callable | None], None]) -> None:

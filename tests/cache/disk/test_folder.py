@@ -73,7 +73,7 @@ def test_turning_it_off_stops_loads_and_writes(restart, tmp_path):
 DAMAGE = {
     "emptied": lambda path: path.write_bytes(b""),
     "one bit flipped": lambda path: path.write_bytes((data := path.read_bytes())[:-1] + bytes([data[-1] ^ 1])),
-    "another version": lambda path: path.write_bytes(path.read_bytes().replace(b"jaxstable 1", b"jaxstable 2", 1)),
+    "another version": lambda path: path.write_bytes(re.sub(rb"^jaxstable \d+", b"jaxstable 0", path.read_bytes())),
     "open to others": lambda path: path.chmod(0o666),
 }
 
