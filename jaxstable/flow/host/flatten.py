@@ -12,16 +12,13 @@ import ast
 import copy
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from jaxstable.flow.host import operands
 from jaxstable.flow.host.steps import HOST, TEMPORARY, Hole, Role, Sequence, Step, Unit
 from jaxstable.flow.rewrite import liveness, normalize
-from jaxstable.flow.rewrite.syntax import Statements, assign, constant, load, store
+from jaxstable.flow.rewrite.syntax import Statements, Syntax, assign, constant, is_dotted_name, is_negation, load, store
 from jaxstable.flow.session import RUNTIME
 
-Syntax = TypeVar("Syntax", bound=ast.AST)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _BOOL_TESTS = ((ast.Is(), True), (ast.IsNot(), False))
 # Gives the definition of a nested function in the host's form, from its plain one and the variables around it.
@@ -33,7 +30,7 @@ def _host(name: str, argument: ast.expr) -> ast.expr:
 
 
 def _truth(test: ast.expr) -> ast.expr:
-    if operands.is_negation(test):
+    if is_negation(test):
         return ast.UnaryOp(test.op, _truth(test.operand))
     if not isinstance(test, ast.Name):
         return _host("truth", test)
@@ -121,13 +118,13 @@ class Flattener:
         """Add the steps of an expression, and return the variable or constant that then holds its value."""
         if operands.is_atom(node):
             return node
-        if operands.is_dotted_name(node):
+        if is_dotted_name(node):
             return self._compute(Role.LOAD, node)
         if isinstance(node, ast.BoolOp):
             return self._boolean(node, is_test=False)
         if isinstance(node, ast.IfExp):
             return self._conditional(node)
-        if isinstance(node, _COMPREHENSIONS):
+        if isinstance(node, _Comprehension):
             return self._comprehension(node)
         if isinstance(node, ast.Call):
             call = self._call(node)
@@ -161,7 +158,7 @@ class Flattener:
         found = operands.of(node)
         if found and isinstance(node.func, ast.Attribute) and all(map(operands.is_atom, found[1:])):
             # Nothing runs between finding the method and calling it, so that is one step.
-            return node if operands.is_dotted_name(node.func) else _changed(node, func=self._with_atoms(node.func))
+            return node if is_dotted_name(node.func) else _changed(node, func=self._with_atoms(node.func))
         return self._with_atoms(node)
 
     def _text(self, node: ast.JoinedStr) -> ast.expr:
@@ -176,14 +173,14 @@ class Flattener:
 
     def _test(self, node: ast.expr) -> ast.expr:
         """The same as `_value` where only the truth matters, which is taken once. The result may be negated."""
-        if operands.is_negation(node):
+        if is_negation(node):
             return _changed(node, operand=self._test(node.operand))
         return self._boolean(node, is_test=True) if isinstance(node, ast.BoolOp) else self._value(node)
 
     def _arm(self, name: str, node: ast.expr, is_test: bool = False) -> Hole:
         def fill() -> None:
             value = self._test(node) if is_test else self._value(node)
-            if operands.is_negation(value):
+            if is_negation(value):
                 self._add(Role.HOST, assign(name, _truth(value)), node)
             else:
                 self._add(Role.STORE, assign(name, value), node)

@@ -67,8 +67,7 @@ def _compile(code: types.CodeType, found: Definition, is_mapped: bool) -> HostFo
 def _prepared(node: ast.FunctionDef | ast.Lambda, code: types.CodeType) -> ast.FunctionDef:
     """A copy as a `def`, in which `super()` names its arguments, as a piece has none."""
     node = copy.deepcopy(node)
-    body: Statements
-    body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+    body = syntax.body_of(node)
     for each in liveness.walk_scope(body) if code.co_argcount and "__class__" in code.co_freevars else ():
         if isinstance(each, ast.Call) and isinstance(each.func, ast.Name) and each.func.id == "super" and not each.args:
             each.args = [ast.copy_location(load(name), each) for name in ("__class__", code.co_varnames[0])]

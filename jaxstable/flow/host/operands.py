@@ -3,12 +3,11 @@
 import ast
 import copy
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import Any
 
-from jaxstable.flow.rewrite.syntax import Statements, assign, function_definition, load, parameters
+from jaxstable.flow.rewrite.syntax import Statements, Syntax, assign, function_definition, load, parameters
 from jaxstable.flow.session import RUNTIME
 
-Syntax = TypeVar("Syntax", bound=ast.AST)
 # Each of these evaluates all its operands once, in the order of its fields, and only then does its own work.
 _STRICT = (
     ast.Attribute, ast.BinOp, ast.Call, ast.Compare, ast.Dict, ast.JoinedStr, ast.List, ast.NamedExpr, ast.Raise,
@@ -23,14 +22,6 @@ def is_atom(node: ast.expr) -> bool:
     if isinstance(node, ast.UnaryOp):
         return isinstance(node.op, ast.USub) and isinstance(node.operand, ast.Constant)
     return isinstance(node, ast.Constant | ast.Name)
-
-
-def is_negation(node: ast.expr) -> TypeGuard[ast.UnaryOp]:
-    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
-
-
-def is_dotted_name(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and is_dotted_name(node.value))
 
 
 def of(node: ast.AST) -> list[ast.expr]:

@@ -119,7 +119,7 @@ def _defines(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
     if (code.co_name, code.co_firstlineno) != ("<lambda>", node.lineno):
         return False
     # A line may have several lambdas. This one must hold every instruction, and as many lambdas as the code does.
-    start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    start, end = syntax.span_of(node)
     spans = [((line, col), (end_line, end_col)) for line, end_line, col, end_col in code.co_positions() if end_col]
     if not spans or not all(start <= first and last <= end for first, last in spans):
         return False

@@ -1,12 +1,21 @@
 """Rewrites the expressions that take the truth of a value, and routes calls through the runtime."""
 
 import ast
-from typing import Any, TypeVar
+from typing import Any
 
-from jaxstable.flow.rewrite.syntax import call, constant, delayed, last_name, load, parameters, tuple_of
+from jaxstable.flow.rewrite.syntax import (
+    Syntax,
+    call,
+    constant,
+    delayed,
+    is_negation,
+    last_name,
+    load,
+    parameters,
+    tuple_of,
+)
 from jaxstable.flow.session import RUNTIME
 
-Syntax = TypeVar("Syntax", bound=ast.AST)
 _COMPARISONS = {
     ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
     ast.In: "in", ast.NotIn: "not in", ast.Is: "is", ast.IsNot: "is not",
@@ -55,7 +64,7 @@ class Expressions(ast.NodeTransformer):
         """An expression of which only the truth matters, so its parts need not have one type."""
         if isinstance(node, ast.BoolOp):
             return ast.copy_location(self._boolean(node, [self.test(x) for x in node.values], "both", "either"), node)
-        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        if is_negation(node):
             return ast.copy_location(call("opposite", self.test(node.operand)), node)
         return ast.copy_location(call("truth", self.visit(node)), node)
 

@@ -22,10 +22,12 @@ from jaxstable.flow.rewrite.syntax import (
     Statements,
     as_locals,
     bare,
+    body_of,
     call,
     declarations,
     delayed,
     function_definition,
+    is_dotted_name,
     last_name,
     load,
     parameters,
@@ -59,8 +61,7 @@ class Rewriter:
 
     def __init__(self, node: ast.FunctionDef | ast.Lambda, filename: str) -> None:
         self._node = node
-        body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
-        self._body = Normalizer().block(list(body))
+        self._body = Normalizer().block(list(body_of(node)))
         inside = list(liveness.walk_scope(self._body))
         self._globals = {name for each in inside if isinstance(each, ast.Global) for name in each.names}
         self._nonlocals = {name for each in inside if isinstance(each, ast.Nonlocal) for name in each.names}
@@ -210,7 +211,7 @@ class Rewriter:
         return ast.Expr(call("assert_", expressions.construct(node), expressions.test(node.test), message))
 
     def _raise(self, node: ast.Raise) -> ast.stmt:
-        cls = node.exc.func if isinstance(node.exc, ast.Call) and _is_dotted_name(node.exc.func) else None
+        cls = node.exc.func if isinstance(node.exc, ast.Call) and is_dotted_name(node.exc.func) else None
         node = self._expressions.in_exception(node)
         if cls is not None and node.exc is not None:
             node.exc = ast.copy_location(call("exception", cls, delayed(node.exc)), node.exc)
@@ -264,10 +265,6 @@ class Rewriter:
 def _builds_message(node: ast.Assign, rest: Statements) -> bool:
     """Whether this sets a variable just before a `raise`."""
     return bool(rest) and isinstance(rest[0], ast.Raise) and all(isinstance(each, ast.Name) for each in node.targets)
-
-
-def _is_dotted_name(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted_name(node.value))
 
 
 def _tests_type(pattern: ast.pattern) -> bool:

@@ -1,11 +1,12 @@
-"""Builds the pieces of syntax that rewritten code is made of."""
+"""Builds the pieces of syntax that rewritten code is made of, and reads those of the user's."""
 
 import ast
 from collections.abc import Collection, Iterable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard, TypeVar
 
 from jaxstable.flow.session import RUNTIME
 
+Syntax = TypeVar("Syntax", bound=ast.AST)
 Statements: TypeAlias = list[ast.stmt]
 Embeddable: TypeAlias = str | int | tuple | None
 
@@ -82,6 +83,22 @@ def class_definition(name: str, body: Statements) -> ast.ClassDef:
     assert isinstance(node, ast.ClassDef)
     node.name, node.body = name, body
     return node
+
+
+# Reading syntax
+
+
+def body_of(node: ast.FunctionDef | ast.Lambda) -> Statements:
+    """That of a lambda is one `return`."""
+    return [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+
+
+def is_negation(node: ast.expr) -> TypeGuard[ast.UnaryOp]:
+    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+
+
+def is_dotted_name(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and is_dotted_name(node.value))
 
 
 def span_of(node: ast.stmt | ast.expr) -> tuple[tuple, tuple]:
