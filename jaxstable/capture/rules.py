@@ -262,5 +262,5 @@ def holds_only_flags(table: dict) -> bool:
 
 
 def for_module(module_name: str) -> list[LibraryRule]:
-    package = module_name.partition(".")[0]
+    package = origins.package_of(module_name)
     return [library for library in libraries if library.stateless_package == package]

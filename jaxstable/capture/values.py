@@ -22,7 +22,7 @@ import numpy as np
 from jax.experimental import layout
 
 from jaxstable import origins
-from jaxstable.compat import wide
+from jaxstable.compat import traces, wide
 from jaxstable.compat.classes import JAXPR_CLASSES, ArrayImpl, KeyArray, NumberTracer, Primitive, is_other_jax_type
 
 
@@ -207,6 +207,11 @@ def is_concrete_array(value: object) -> TypeGuard[jax.Array]:
 
 def is_tracer(value: object) -> TypeGuard[jax.Array]:
     return issubclass(type(value), jax.core.Tracer) and not issubclass(type(value), NumberTracer)
+
+
+def is_finished_tracer(value: object) -> bool:
+    """Whether it is a tracer of neither the current trace nor one around it."""
+    return is_tracer(value) and not traces.is_running(traces.trace_of(value))
 
 
 def is_host_number(value: object) -> TypeGuard[NumberTracer]:

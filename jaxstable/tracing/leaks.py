@@ -16,7 +16,6 @@ from jaxstable.capture.journal import Journal
 from jaxstable.capture.snapshot import Kind, Node, Snapshot
 from jaxstable.capture.values import MISSING
 from jaxstable.capture.walk.hidden import MEMOISED
-from jaxstable.compat import traces
 from jaxstable.errors import ControlFlowError
 
 T = TypeVar("T")
@@ -59,10 +58,7 @@ def _holds_nothing_new(value: object) -> bool:
 
 def holds_stand_in(root: object) -> bool:
     """Whether it holds a tracer, other than one of a transformation that is running around our own trace."""
-    return any(
-        values.is_host_number(value) or (values.is_tracer(value) and not traces.is_running(traces.trace_of(value)))
-        for value, _ in held_by(root)
-    )
+    return any(values.is_host_number(value) or values.is_finished_tracer(value) for value, _ in held_by(root))
 
 
 def refusal(label: str, problem: str, remedy: str = "Return the value instead.") -> ControlFlowError:

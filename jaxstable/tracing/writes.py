@@ -144,7 +144,7 @@ class Divider:
             self._check_tracer(change, step, traces.without_finished_derivatives(held.value))
 
     def _check_tracer(self, change: Change, step: Step, tracer: jax.Array) -> None:
-        if values.is_tracer(tracer) and not traces.is_running(traces.trace_of(tracer)):
+        if values.is_finished_tracer(tracer):
             problem = "that array exists only inside a scan, vmap, jit, cond or checkpoint"
             self._refuse(change, step, problem, "Return it from there, and store the result.")
         elif (problem := self._request.transform.why_not_stored(tracer)) != "":

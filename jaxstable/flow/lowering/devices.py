@@ -27,6 +27,11 @@ def untyped_axes() -> frozenset:
     return frozenset() if config.checks_vma() else manual_axes()
 
 
+def may_differ(value: jax.Array) -> bool:
+    """Whether each device may have its own."""
+    return bool(jaxprs.varying_axes(value) or untyped_axes())
+
+
 class Collectives(NamedTuple):
     """The collectives in some code: all the axes along which they wait, and the first of them."""
 

@@ -77,12 +77,17 @@ def is_real(array: np.ndarray) -> bool:
     return array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype.isnative
 
 
+def class_of(value: object) -> type:
+    """The `cls` of a case that stands for this value."""
+    return np.ndarray if isinstance(value, np.ndarray) else type(value)
+
+
 def constant(value: Any) -> Case | None:
     """None unless it is a real number or a NumPy array of such, and fits 64 bits."""
     if values.is_numeric_numpy(value) and is_real(value):
         is_whole = value.dtype.kind != "f" and value.size > 0
         known = Bounds(int(value.min()), int(value.max())) if is_whole else UNKNOWN
-        return Case(np.ndarray if isinstance(value, np.ndarray) else type(value), wide.constant(value), known)
+        return Case(class_of(value), wide.constant(value), known)
     cls = next((each for each in DTYPES if isinstance(value, each)), None) if values.is_python_scalar(value) else None
     if cls is None or (cls is int and not bounds.INT64.includes(value)):
         return None

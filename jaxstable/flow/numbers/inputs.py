@@ -10,7 +10,7 @@ from jaxstable.capture.snapshot import Kind, Node
 from jaxstable.compat import traces
 from jaxstable.flow.numbers import kernels
 from jaxstable.flow.numbers.bounds import Bounds
-from jaxstable.flow.numbers.cases import DTYPES, Case
+from jaxstable.flow.numbers.cases import DTYPES, Case, class_of
 from jaxstable.flow.numbers.number import Number, NumpyArray
 from jaxstable.tracing.numbers import Ledger
 
@@ -23,7 +23,7 @@ def stand_in(node: Node, tracer: jax.Array, ledger: Ledger) -> Any:
         return tracer
     if type(value) is int:
         ledger.note_size(node)
-    cls = np.ndarray if isinstance(value, np.ndarray) else type(value)
+    cls = class_of(value)
 
     def load() -> list[Case]:
         if cls is bool:

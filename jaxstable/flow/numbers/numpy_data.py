@@ -31,10 +31,6 @@ def _small_sample(case: Case) -> Any:
     return sort._replace(shape=(1,) * len(sort.shape)).sample()
 
 
-def _result_class(sample: object) -> type:
-    return np.ndarray if isinstance(sample, np.ndarray) else type(sample)
-
-
 def apply(name: str, *operands: Case) -> Case:
     """A ufunc. The operands have one `when`, and may be Python's."""
     first, last, samples = operands[0], operands[-1], [_small_sample(each) for each in operands]
@@ -48,7 +44,7 @@ def apply(name: str, *operands: Case) -> Case:
     if name in ("add", "subtract", "multiply") and dtype.kind in "iu":
         known = getattr(bounds, name)(first.bounds, last.bounds)
         known = known if known.is_within(Bounds.of_dtype(dtype)) else bounds.UNKNOWN  # NumPy wraps around
-    return first.giving(_result_class(sample), cases.ufunc(name, dtype, *operands), known)
+    return first.giving(cases.class_of(sample), cases.ufunc(name, dtype, *operands), known)
 
 
 def _check_integers(name: str, operands: Sequence[Case], of_dtype: Bounds) -> None:
@@ -71,7 +67,7 @@ def method(case: Case, name: str, args: tuple[Hashable, ...], keywords: Mapping[
         value = kernels.apply("cast", (sample.dtype,), case.value)
     else:
         value = kernels.apply("method", (name, sample.dtype, args, tuple(keywords.items())), case.value)
-    return case.giving(_result_class(sample), value, case.bounds.plain if name in _KEEP_BOUNDS else bounds.UNKNOWN)
+    return case.giving(cases.class_of(sample), value, case.bounds.plain if name in _KEEP_BOUNDS else bounds.UNKNOWN)
 
 
 def item(case: Case, key: Sequence[object]) -> Case:
@@ -85,7 +81,7 @@ def item(case: Case, key: Sequence[object]) -> Case:
     indices = [part.value if isinstance(part, Case) else np.array(part) if type(part) is list else part for part in key]
     with kernels.in_64_bits():
         value = jnp.asarray(case.value)[tuple(indices)]
-    return case.giving(_result_class(sample), value, case.bounds.plain)
+    return case.giving(cases.class_of(sample), value, case.bounds.plain)
 
 
 def axes_of(key: Sequence[Any], ndim: int) -> list[int]:

@@ -10,7 +10,6 @@ from jaxstable.flow import markers, session
 from jaxstable.flow.lowering import devices
 from jaxstable.flow.paths import Decision
 from jaxstable.flow.session import Abandon
-from jaxstable.programs import jaxprs
 from jaxstable.tracing.driver import Correction
 
 
@@ -35,7 +34,7 @@ def known_answer(value: jax.Array) -> int | None:
 def note_branch(condition: jax.Array, where: str) -> None:
     """A Python bool among the arguments is a setting, so only the arm that it chooses is traced."""
     current = session.current()
-    current.devices_may_differ |= bool(jaxprs.varying_axes(condition) or devices.untyped_axes())
+    current.devices_may_differ |= devices.may_differ(condition)
     if (questions := current.questions) is not None:
         questions.note_branch(condition)
         if questions.flags:

@@ -22,7 +22,6 @@ from jaxstable.flow.numbers.cases import Sort
 from jaxstable.flow.numbers.number import Origin
 from jaxstable.flow.paths import Outcome
 from jaxstable.flow.text import TextTracer
-from jaxstable.programs import jaxprs
 
 _MAX_ROWS_AS_OUTPUTS = 8
 
@@ -73,7 +72,7 @@ class MergedNumber(MergedValue):
 
 
 def may_differ_by_device(leaf: Any) -> bool:
-    return not isinstance(leaf, Later) and bool(jaxprs.varying_axes(leaf) or devices.untyped_axes())
+    return not isinstance(leaf, Later) and devices.may_differ(leaf)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

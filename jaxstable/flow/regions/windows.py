@@ -8,7 +8,6 @@ import jax
 from jaxstable.capture import values
 from jaxstable.capture.sources import ITEM
 from jaxstable.capture.templates import Part, Parts
-from jaxstable.compat import traces
 from jaxstable.flow.paths import Outcome
 from jaxstable.flow.regions.sketches import Sketch, original_of
 
@@ -41,10 +40,6 @@ def _newest(items: list[Part]) -> Part | None:
         is_alike = type(first) is type(second) and (
             not values.is_array(first) or jax.typeof(first) == jax.typeof(second)
         )
-        if is_alike and not any(isinstance(each, Sketch) for each in oldest) and not _is_carried(first):
+        if is_alike and not any(isinstance(each, Sketch) for each in oldest) and not values.is_finished_tracer(first):
             return newest
     return None
-
-
-def _is_carried(value: object) -> bool:
-    return values.is_tracer(value) and not traces.is_running(traces.trace_of(value))

@@ -18,7 +18,6 @@ from jaxstable.flow.numbers.cases import Case, Condition
 from jaxstable.flow.regions import decisions, stand_ins
 from jaxstable.flow.session import Construct
 from jaxstable.flow.text import TextTracer
-from jaxstable.programs import jaxprs
 from jaxstable.tracing import numbers
 
 _WHOLE_LINE = -1  # in place of a column, which the rewriter has not passed on
@@ -101,7 +100,7 @@ def _can_read(value: Any, is_as_float: bool) -> bool:
         return not np.ndim(value) and number.cases_of(value) is not None
     found = None if type(value) is TextTracer else number.cases_of(value)
     arrays = [case for case in found or () if case.sort.is_array]
-    if found is None or (arrays and (jaxprs.varying_axes(value) or devices.untyped_axes())):
+    if found is None or (arrays and devices.may_differ(value)):
         return False
     if is_as_float and any(case.is_float for case in arrays):
         current = session.current()
