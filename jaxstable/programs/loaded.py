@@ -53,13 +53,18 @@ class LoadedProgram(Program):
     is_loaded = True
 
     def __init__(self, description: Description, shelf: Shelf, observer: Observer) -> None:
-        self.name, self.labels, signature, argument_types, self.has_dropped_rules, fixed, used, self.schedule = (
-            description
-        )
-        self.signature = signature._replace(context=config.trace_context(), inlines_when_staged=False)
-        self.accepts = self.signature.context, *argument_types
+        # `Program.__init__` needs a trace. So this has no `jaxpr`, `key`, `holes` or `literal_values`, and whoever
+        # wants one of those asks `is_loaded` first.
+        signature = description.signature._replace(context=config.trace_context(), inlines_when_staged=False)
+        self.name = description.name
+        self.labels = description.labels
+        self.signature = signature
+        self.accepts = signature.context, *description.argument_types
+        self.has_dropped_rules = description.has_dropped_rules
+        self.schedule = description.schedule
         self.callbacks, self.rules, self.has_effects = [], [], False
         self.shelf, self.observer, self.variants = shelf, observer, {}
+        fixed, used = description.fixed_devices, description.used
         self.placement = Placement(signature.argument_count, signature.embedded, fixed, lambda: used)
         function = no_jaxpr()
         function.__name__ = function.__qualname__ = self.name
