@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<jaxstable "  # how the file name of generated code starts
+# The free variables through which a function that runs on the host reaches our caches.
+HOST_VARIABLE, SITES_VARIABLE = "_jaxstable_host", "_jaxstable_sites"
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # bits of a class's `__flags__`
 # Known to keep no settings in module globals, beyond those that the guards check by name. Library rules add to these.
 _stateless_packages = {"jax", "jaxlib", "jaxstable", "ml_dtypes", "numpy", "opt_einsum", "scipy", "wrapt"}

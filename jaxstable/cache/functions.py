@@ -20,6 +20,7 @@ from jaxstable.capture.layouts import COMPOSITES
 from jaxstable.capture.sources import CONTENTS
 from jaxstable.compat import config
 from jaxstable.errors import RecompileWarning
+from jaxstable.guards import explanation
 from jaxstable.programs.collection import ProgramCollection
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MISSES_BEFORE_WARNING = 8
 _HEALTHY_HITS_PER_MISS = 4
 _CALLS_COMPARED = 16
+_MAX_HEAVY_CALLS = 64
 _MAX_FUNCTIONS = 8192
 _MAX_LAYERS_SEARCHED = 64
 _logger = logging.getLogger("jaxstable")
@@ -53,6 +55,8 @@ class FunctionCache:
         self.counts = Counts()
         self._recent_facts: collections.deque[Facts] = collections.deque(maxlen=_CALLS_COMPARED)
         self._has_evicted = False
+        self._heavy_calls: collections.deque[int] = collections.deque(maxlen=_MAX_HEAVY_CALLS)  # hashes of their facts
+        self.heavy_entries_made_again = 0
         self._hits_at_misses: collections.deque[int] = collections.deque(maxlen=_MISSES_BEFORE_WARNING)
         self._has_warned = False
         self._warned_of: set[Hashable] = set()
@@ -132,6 +136,15 @@ class FunctionCache:
             self.reason = self.reason._replace(not_stored=problem)
             if (listener := DiskEvents.listener) is not None:
                 listener.note_not_stored(self.title, problem)
+
+    def note_heavy_entry(self, facts: "Facts") -> None:
+        """Before the store takes an entry that keeps large arrays."""
+        call = explanation.hash_of(facts)
+        with store.lock:
+            if call not in self._heavy_calls:
+                self._heavy_calls.append(call)
+            elif self._has_evicted and self.heavy_entries_made_again < _MAX_HEAVY_CALLS:
+                self.heavy_entries_made_again += 1
 
     def note_eviction(self) -> None:
         self._has_evicted = True

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
-from jaxstable.guards.explanation import Facts, difference
+from jaxstable.guards.explanation import Facts, difference, hash_of
 
 _REMEDY = (
     "Read the values that it needs outside the function, and pass them in. If that object cannot change the result, "
     "or a few values say how it does, declare so with jaxstable.key_by."
+)
+_EVICTED = (
+    "Some of its entries have been evicted, past JAXSTABLE_MAX_PER_FUNCTION or JAXSTABLE_MAX_TOTAL, or because they "
+    "kept copies of large NumPy arrays. A JAX array that is made outside the function needs no copy."
 )
 
 
@@ -69,9 +73,7 @@ class Reason(NamedTuple):
         if self.compiled or not self.obstacle:
             lines.append(self._cause())
         if self.was_evicted:
-            lines.append(
-                "Some of its entries have been evicted; see JAXSTABLE_MAX_PER_FUNCTION and JAXSTABLE_MAX_TOTAL."
-            )
+            lines.append(_EVICTED)
         if self.obstacle:
             lines.append(f"{self.name} is traced on every call (rung 2), because {self.obstacle}.")
             lines.append(_REMEDY)
@@ -86,4 +88,6 @@ class Reason(NamedTuple):
         if not self.earlier:
             return f"{self.name} was {verb} for the first time."
         reused = "" if self.compiled else ", and its program reused"
+        if self.was_evicted and any(hash_of(earlier) == hash_of(self.facts) for earlier in self.earlier):
+            return f"{self.name} was {verb} again{reused}, for a call like an earlier one."
         return f"{self.name} was {verb} again{reused}: {difference(self.facts, self.earlier)}"

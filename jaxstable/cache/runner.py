@@ -248,6 +248,8 @@ class Runner:
             return None
         entry = compiled.invocation.entry
         if entry.guard is not None:
+            if entry.stored_bytes > store.HEAVY_BYTES:
+                self.function.note_heavy_entry(compiled.facts)
             self._admit(entry)
         if entry.loaded_from is not None:
             self.function.note_load(compiled.facts)

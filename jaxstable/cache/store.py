@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from jaxstable.cache.functions import FunctionCache
     from jaxstable.cache.runner import Runner
 
-# An entry that keeps large arrays is heavy, and a function may have only a few.
+# An entry that keeps large arrays is heavy, and a function may have only a few, as most likely their contents are out
+# of date. It gets room for one more whenever an evicted one has to be made again.
 HEAVY_BYTES = 1 << 20
 _MAX_HEAVY = 4
 
@@ -31,7 +32,8 @@ def add_row(runner: "Runner", row: Row) -> None:
     with lock:
         _owners[row] = runner
         _served_when_ranked[row] = 0
-        if _is_heavy(row) and len(heavy := list(filter(_is_heavy, function.rows()))) > _MAX_HEAVY:
+        max_heavy = _MAX_HEAVY + function.heavy_entries_made_again
+        if _is_heavy(row) and len(heavy := list(filter(_is_heavy, function.rows()))) > max_heavy:
             _evict_one(heavy)
         if runner.max_rows is not None and len(runner.table.rows) > runner.max_rows:
             _evict_one(runner.table.rows)

@@ -162,7 +162,8 @@ class _NodeChecks:
 
 def _same_contents(source: Source, array: jax.Array | np.ndarray) -> Check:
     if type(array) is np.ndarray:
-        return plan.SameBuffer(source, array.copy(), weakref.ref(array) if values.is_frozen_table(array) else None)
+        frozen = weakref.ref(array) if values.is_frozen_table(array) else None
+        return plan.SameBuffer(source, comparisons.saved_copy(array), frozen)
     return plan.SameArray(source, values.reference(array), jax.typeof(array), comparisons.small_contents(array))
 
 

@@ -13,6 +13,15 @@ from jaxstable.compat import traces
 from jaxstable.compat.classes import ArrayImpl, Aval
 
 _SMALL_ARRAY_BYTES = 256
+_copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()  # by the id of the original
+
+
+def saved_copy(array: np.ndarray) -> np.ndarray:
+    """A copy that must never be written to. All guards that save the same contents of one array share it."""
+    copy = _copies.get(id(array))
+    if copy is None or values.numpy_differs(array, copy):
+        copy = _copies[id(array)] = array.copy()
+    return copy
 
 
 def argument_differs(value: object, aval: Aval, refuses_wide: bool = False) -> bool:

@@ -16,6 +16,7 @@ class Topic(enum.Enum):
     WEAK_TYPE = "A Python scalar is weakly typed and a computed array is not. Start from jnp.asarray(value, dtype)."
     SHARDING = "Place it the same way for every call with jax.device_put, or give in_shardings."
     VALUE = "The trace depends on this value. If only JAX operations use it, make it a JAX array."
+    CHOICE = "Each value of it needs a trace of its own, so let it take only a few."
     STRUCTURE = "Keep its type, keys and length the same from call to call."
     CODE = "Different code needs its own trace. Define classes once, outside the loop."
     CONTENTS = "Its contents could be read in Python. Pass it as an argument to have it traced."
@@ -63,6 +64,11 @@ _UNKNOWN = (
     "the cause is unknown. Its arguments, captured values and settings look like those of an earlier "
     "call; the call may be under another transformation, or reach a callback's own state."
 )
+
+
+def hash_of(facts: Facts) -> int:
+    """Equal for calls of which the same is expected."""
+    return hash(repr([fact.expected for fact in facts.values()]))
 
 
 def changes(old: Facts, new: Facts) -> list[tuple[Fact, Fact]]:

@@ -143,7 +143,8 @@ def _expected_by(
 
 def _constant(value: object) -> Expectation:
     text = repr(value)
-    return Expectation(Topic.VALUE, text[:80], (type(value), hash(text)))
+    topic = Topic.CHOICE if type(value) in (bool, str) else Topic.VALUE
+    return Expectation(topic, text[:80], (type(value), hash(text)))
 
 
 def _keys(keys: tuple) -> Expectation:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxstable.capture import values
 from jaxstable.compat import devices
 from jaxstable.compat.classes import Aval
+from jaxstable.guards import comparisons
 
 
 class _Frozen(NamedTuple):
@@ -42,7 +43,7 @@ class Mirror:
         compared, slot = self._compared, self.frozen
         if compared is not None and not values.numpy_differs(array, compared.saved):
             return compared.on_device
-        saved = array.copy()
+        saved = comparisons.saved_copy(array)
         on_device = devices.upload(saved, self._aval)
         if values.is_frozen_table(array):
             original = weakref.ref(array, lambda _: slot.__setitem__(0, _NOT_FROZEN))

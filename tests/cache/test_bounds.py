@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import gc
 import logging
+import tracemalloc
 import types
 import weakref
 
@@ -217,3 +218,55 @@ def test_change_by_another_thread_during_a_trace_is_kept_and_seen():
         logging.getLogger("test_bounds").removeHandler(handler)
     assert scale == 3
     assert_close(stable_jit(slow)(X), X * 3)
+
+
+def large_table(seed=0):
+    return np.random.default_rng(seed).standard_normal((40_000, 8), np.float32)
+
+
+def sliced(table):
+    table.flags.writeable = False
+    return lambda x: x + table[: len(x), 0]
+
+
+def built_inside(_):
+    return lambda x: x + jnp.take(np.arange(300_000 + len(x), dtype=np.float32), x.astype(int))
+
+
+@pytest.mark.filterwarnings("ignore::jaxstable.RecompileWarning")
+@pytest.mark.parametrize("make", [sliced, built_inside])
+def test_many_shapes_with_a_large_constant_settle(wrap, make):
+    function, xs = make(large_table()), [jnp.ones(size) for size in range(1, 9)]
+    fast = wrap(function)
+    for x in xs * 3:
+        fast(x)
+    with python_calls("<lambda>") as traces:
+        results = [fast(x) for x in xs]
+    assert traces == []
+    assert_close(results, [function(x) for x in xs])
+
+
+def kept_bytes(action):
+    gc.collect()
+    tracemalloc.start()
+    action()
+    gc.collect()
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return kept
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_entries_share_one_copy_of_a_table_and_few_keep_its_old_contents():
+    table = large_table()
+    table = np.tile(table, (10, 1))
+    fast = stable_jit(lambda x: x + table[: len(x), 0])
+    fast(jnp.ones(1))
+
+    def new_contents():
+        for _ in range(10):
+            table[0] += 1
+            assert_close(fast(jnp.ones(1)), 1 + table[:1, 0])
+
+    assert kept_bytes(lambda: [fast(jnp.ones(size)) for size in (2, 3, 4)]) < table.nbytes
+    assert kept_bytes(new_contents) < 5 * table.nbytes

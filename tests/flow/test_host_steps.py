@@ -22,6 +22,7 @@ from checks import assert_close, python_calls, random_vectors, xla_compiles
 from host_checks import assert_like_eager, observed
 
 from jaxstable import ControlFlowError, cond_dispatch
+from jaxstable.capture import walk
 
 CASES = []
 X = jnp.array([1.0, -2.0, 3.0])
@@ -838,3 +839,23 @@ def test_a_callback_of_the_collector_is_not_taken_for_the_functions_own():
     finally:
         gc.callbacks.pop()
     assert gc.isenabled()
+
+
+def test_the_walk_of_a_function_that_was_made_on_the_host_stays_out_of_the_cache(monkeypatch):
+    def learn(w):
+        actions = np.array([random.randrange(3) for _ in range(4)])
+        return jax.grad(lambda w: (w[np.arange(4), actions] ** 2).mean())(w)
+
+    def run(function):
+        random.seed(0)
+        return [function(jnp.ones((4, 3))) for _ in range(8)]
+
+    def measured(*args):
+        snapshot = take_snapshot(*args)
+        sizes.append(len(snapshot.nodes))
+        return snapshot
+
+    sizes, take_snapshot = [], walk.snapshot_of_call
+    monkeypatch.setattr(walk, "snapshot_of_call", measured)
+    assert_close(run(cond_dispatch(learn)), run(learn))
+    assert max(sizes) < 200

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxstable import stable_jit
 from jaxstable.capture.calls import Call
 from jaxstable.capture.snapshot import Kind
 from jaxstable.capture.sources import ARGS, ITEM, Step
@@ -196,3 +197,13 @@ def test_facts_keep_none_of_the_users_objects_alive():
     gc.collect()
     assert [reference() for reference in references] == [None for _ in references]
     assert {f"held[{n}]" for n in range(6)} <= {fact.label for fact in facts.values()}
+
+
+@pytest.mark.parametrize("choices", [("a", "b"), (True, False)])
+def test_no_array_is_suggested_for_a_flag(choices):
+    settings = {}
+    fast = stable_jit(lambda x: x if settings["mode"] == choices[0] else -x)
+    fast.clear_cache()
+    for settings["mode"] in choices:
+        fast(jnp.ones(2))
+    assert "mode" in fast.explain() and "JAX array" not in fast.explain()

@@ -102,7 +102,10 @@ def _read_code(walk: Walk, node: Node) -> None:
         if summary.reads_frame:
             walk.refuse(node, "calls vars(), which gives access to variables that the code does not name")
     for position, name in enumerate(code.co_freevars):
-        _use_free_variable(walk, node, position, summary.variables[name])
+        if name in (origins.HOST_VARIABLE, origins.SITES_VARIABLE):  # to follow them would take seconds
+            walk.refuse(node, "was defined in a function that runs on the host")
+        else:
+            _use_free_variable(walk, node, position, summary.variables[name])
     for name, usage in summary.globals.items():
         (_use_global if is_users else _use_installed_global)(walk, node, name, usage)
     for name, usage in summary.imports.items():

@@ -14,6 +14,7 @@ import inspect
 import types
 from typing import NamedTuple
 
+from jaxstable import origins
 from jaxstable.flow.host.flatten import Flattener
 from jaxstable.flow.host.steps import HOST, RESULT, Hole, Role, Sequence, Unit
 from jaxstable.flow.rewrite import convert, definitions, liveness, normalize, syntax
@@ -21,7 +22,7 @@ from jaxstable.flow.rewrite.definitions import Definition
 from jaxstable.flow.rewrite.syntax import Statements, assign, constant, load, store
 from jaxstable.flow.session import RUNTIME
 
-SITES = f"{RUNTIME}sites"
+SITES = origins.SITES_VARIABLE
 _FRAME, _SITE, _UNUSED = f"{RUNTIME}frame", f"{RUNTIME}site", f"{RUNTIME}unused"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _START_PIECES = (Role.LOAD, Role.COMPUTE, Role.COMPOUND)

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 from collections.abc import Collection
 
+from jaxstable import origins
 from jaxstable.flow.rewrite import liveness
 from jaxstable.flow.rewrite.liveness import Liveness, Names
 from jaxstable.flow.rewrite.syntax import Statements
@@ -12,7 +13,7 @@ from jaxstable.flow.session import RUNTIME
 
 TEMPORARY = f"{RUNTIME}t"  # and a number: holds a value from one step of a statement to another
 RESULT = f"{RUNTIME}result"  # where a piece that ends the function leaves its value
-HOST = f"{RUNTIME}host"  # the free variable through which the steps reach their `Host`
+HOST = origins.HOST_VARIABLE  # the free variable through which the steps reach their `Host`
 # These may read a variable at any later time.
 _LAZY = (*liveness.SCOPES, ast.GeneratorExp)
 
