@@ -96,7 +96,7 @@ class FlowRunner(Runner):
         self._route_to_host(outcome)
         return result
 
-    def _try_whole(self, call: Call) -> Invocation | whole.Failure | None:
+    def _try_whole(self, call: Call) -> Invocation | whole.WhyNotWhole | None:
         """None if the call must run inline."""
         self._habits = self._habits or whole.Habits()
         trial = whole.WholeTrial(self.transform, self._habits)
@@ -110,7 +110,7 @@ class FlowRunner(Runner):
             return failure
         return None if compiled is None else compiled.invocation
 
-    def _route_to_host(self, failure: whole.Failure) -> None:
+    def _route_to_host(self, failure: whole.WhyNotWhole) -> None:
         """Send later calls like this one there without a trial, and keep the reason for `explain()`."""
         (self._host or self._new_host()).note(failure.reason, failure.site)
         self._route = Route.like(failure.snapshot, self._route)

@@ -31,7 +31,7 @@ class Habits:
     near_misses: int = 0  # traces in which only the value of a number kept Python from a host step
 
 
-class Failure(NamedTuple):
+class WhyNotWhole(NamedTuple):
     """Why there is no one program. Unlike the error, it keeps nothing of the trace alive."""
 
     reason: str
@@ -53,11 +53,11 @@ class WholeTrial(FlowTrial):
         self._raises_after_writes = traced.raises_after_writes
         return super().staged(traced)
 
-    def verdict(self, error: Exception) -> Failure | None:
+    def verdict(self, error: Exception) -> WhyNotWhole | None:
         failure = self.failure(error)
         return failure._replace(snapshot=None) if failure is not None and failure.needs_host else None
 
-    def failure(self, error: Exception) -> Failure | None:
+    def failure(self, error: Exception) -> WhyNotWhole | None:
         """None for an error that host steps would not mend."""
         reason, is_refusal = str(error).partition("\n")[0], isinstance(error, ControlFlowError)
         if errors.is_final(error) or not (is_refusal or any(error is each for each in self.errors)):
@@ -65,7 +65,7 @@ class WholeTrial(FlowTrial):
         if not is_refusal:
             reason = f"under a trace, this raises {type(error).__name__}: {reason}"
         site = (origins.sites_of(error) or [origins.user_site()])[-1]
-        return Failure(reason, site, is_refusal or self.has_nested_flow, self.snapshot)
+        return WhyNotWhole(reason, site, is_refusal or self.has_nested_flow, self.snapshot)
 
     def accept(self, traced: TracedCall) -> None:
         definition = traced.request.definition.partition(" at ")[2] or origins.user_site()

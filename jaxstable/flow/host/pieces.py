@@ -67,7 +67,7 @@ class WouldRaise(Exception):
         self.devices_may_differ = devices_may_differ
 
 
-class Failure(NamedTuple):
+class WhyClosed(NamedTuple):
     """Why a piece is closed. Unlike the error, it keeps nothing of the trace alive."""
 
     reason: str  # empty if the steps are plain Python
@@ -190,7 +190,7 @@ class PieceRunner(Runner):
         """Without `blame`, there is no shorter piece, and so this one may not decline."""
         super().__init__(_PieceCache(code, on_miss), transform)
         self.function.runners[()] = self
-        self.failure: Failure | None = None  # why it is closed
+        self.failure: WhyClosed | None = None  # why it is closed
         self._blame = blame
         self._may_decline = blame is not None
         self._error_count = 0
@@ -249,11 +249,11 @@ class PieceRunner(Runner):
         self.failure = self._failure(error)
         return Declined.FOR_GOOD
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> WhyClosed:
         step = self._blame and self._blame(traceback.extract_tb(error.__traceback__))
-        return Failure(str(error).partition("\n")[0], step)
+        return WhyClosed(str(error).partition("\n")[0], step)
 
-    def _verdict(self, error: Exception) -> Failure | None:
+    def _verdict(self, error: Exception) -> WhyClosed | None:
         return self._failure(error) if _is_ours(error) and not errors.is_final(error) else None
 
     def _after_error(self, error: Exception) -> Declined:

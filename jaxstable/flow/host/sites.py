@@ -21,7 +21,7 @@ from jaxstable.capture.values import MISSING
 from jaxstable.compat import error_kinds
 from jaxstable.flow.host import excerpts
 from jaxstable.flow.host.form import HostForm, Start
-from jaxstable.flow.host.pieces import Declined, Failure, PieceRunner, WouldRaise
+from jaxstable.flow.host.pieces import Declined, PieceRunner, WhyClosed, WouldRaise
 from jaxstable.flow.host.planning import Planner
 from jaxstable.flow.host.steps import Role, Step
 from jaxstable.flow.rewrite import liveness, syntax
@@ -162,7 +162,7 @@ class PieceSite:
             blamed = min(blamed, excerpts.exit_among(steps) or blamed)
         if not blamed and failure.reason:
             self._note(excerpts.without_our_names(failure.reason))
-        piece.runner.failure = Failure("")  # in case it is still the last, and is asked again
+        piece.runner.failure = WhyClosed("")  # in case it is still the last, and is asked again
         return first + blamed
 
     def _note(self, reason: str) -> None:
@@ -192,7 +192,7 @@ def _raised_at(code: CodeType, steps: Sequence[Step], frames: Sequence[traceback
     return None
 
 
-def _first_to_name(failure: Failure, steps: Sequence[Step]) -> int | None:
+def _first_to_name(failure: WhyClosed, steps: Sequence[Step]) -> int | None:
     """The first step that spells the innermost part of what the error names, as `log` of `self.log[3]`."""
     label = re.search(r"`(.+?)`", failure.reason)
     for name in reversed(re.findall(r"[^\W\d]\w*", label[1].replace(excerpts.BEFORE, "")) if label else []):
