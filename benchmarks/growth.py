@@ -1,5 +1,7 @@
 """Whether a first call grows faster than its input: each is timed at a usual size, and at ten times that."""
 
+import contextlib
+import gc
 import linecache
 import random
 import statistics
@@ -122,12 +124,38 @@ SIZES = {
 }
 
 
+@contextlib.contextmanager
+def _pauses():
+    """Gathers the seconds that XLA compiles for, and that Python's collector runs for."""
+    seconds, collection_began = [], 0.0
+
+    def on_event(event, duration_secs, **_):
+        if event.endswith("/backend_compile_duration"):
+            seconds.append(duration_secs)
+
+    def on_collection(phase, _):
+        nonlocal collection_began
+        if phase == "start":
+            collection_began = time.perf_counter()
+        else:
+            seconds.append(time.perf_counter() - collection_began)
+
+    jax.monitoring.register_event_duration_secs_listener(on_event)
+    gc.callbacks.append(on_collection)
+    yield seconds
+    gc.callbacks.remove(on_collection)
+    jax.monitoring.unregister_event_duration_listener(on_event)
+
+
 def _first_seconds(build, count):
+    """The time of the whole call, and of what is left without XLA and the collector."""
     call = build(count)
     jax.clear_caches()
-    began = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - began
+    with _pauses() as pauses:
+        began = time.perf_counter()
+        jax.block_until_ready(call())
+        whole = time.perf_counter() - began
+    return whole, whole - sum(pauses)
 
 
 def run():
@@ -135,6 +163,7 @@ def run():
         _first_seconds(build, 2)
         # The sizes differ a little from round to round, so that no source or guard is found compiled.
         rounds = [(_first_seconds(build, 10 * (count + n)), _first_seconds(build, count + n)) for n in range(3)]
-        columns = zip(*((large / usual, large, usual) for large, usual in rounds))
-        name = f"{10 * count:,} {build.__name__.replace('_', ' ')}"
-        yield Result(name, f"the first call with {count:,}", *map(statistics.median, columns))
+        names = f"{10 * count:,} {build.__name__.replace('_', ' ')}", "  without XLA and the collector"
+        for part, name in enumerate(names):
+            columns = zip(*((large[part] / usual[part], large[part], usual[part]) for large, usual in rounds))
+            yield Result(name, f"the first call with {count:,}", *map(statistics.median, columns))
