@@ -66,6 +66,7 @@ MAKERS = {
     "SELECT": lambda x: lax.select_n(x > 0, x, -x),
     "CLAMP": lambda x: lax.clamp(0.0, x, 1.0),
     "CONVERT": lambda x: x.astype(int),
+    "GATHER": lambda x: x[np.array([2, 0])],
     "INTEGER_POWER": lambda x: x**2,
     "EXACT": lambda x: kernels.apply("float", (), x),
     "MULTIPLY": lambda x: x * 2,

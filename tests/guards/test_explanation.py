@@ -76,7 +76,7 @@ CHANGES = [
         P("d"),
         f"x: sharding {P(None)} on mesh {{'d': 4}} -> sharding {P('d')} on mesh {{'d': 4}}",
     ),
-    (Topic.VALUE, passing, "train", "test", "x: 'train' -> 'test'"),
+    (Topic.CHOICE, passing, "train", "test", "x: 'train' -> 'test'"),
     (Topic.VALUE, capturing, 1, 1.0, "held: 1 -> 1.0"),
     (Topic.VALUE, capturing, types.SimpleNamespace(depth=1), types.SimpleNamespace(depth=2), "held.depth: 1 -> 2"),
     (Topic.VALUE, capturing, [0] * 9, [1] * 9, f"held: {[0] * 9} -> {[1] * 9}"),
@@ -157,7 +157,7 @@ def test_a_flag_of_a_library_is_a_setting():
 
 def test_long_values_that_differ_only_past_the_shown_part_are_told_apart():
     text = difference(capturing("a" * 500 + "b"), [capturing("a" * 500 + "c")])
-    assert text == explained("held: another '" + "a" * 79, Topic.VALUE)
+    assert text == explained("held: another '" + "a" * 79, Topic.CHOICE)
 
 
 def local_class():
@@ -176,11 +176,11 @@ def test_a_class_that_is_defined_again_is_another_of_the_same_name():
 
 def test_the_nearest_earlier_call_is_compared():
     earlier = [passing("a", "a", "a"), passing("b", "b", "a"), passing("a", "b", "a")]
-    assert difference(passing("b", "b", "b"), earlier) == explained("z: 'a' -> 'b'", Topic.VALUE)
+    assert difference(passing("b", "b", "b"), earlier) == explained("z: 'a' -> 'b'", Topic.CHOICE)
 
 
 def test_of_equally_near_calls_the_first_is_compared():
-    assert difference(passing("c"), [passing("a"), passing("b")]) == explained("x: 'a' -> 'c'", Topic.VALUE)
+    assert difference(passing("c"), [passing("a"), passing("b")]) == explained("x: 'a' -> 'c'", Topic.CHOICE)
 
 
 def test_at_most_five_changes_and_two_remedies_are_given():
