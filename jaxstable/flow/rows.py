@@ -1,5 +1,6 @@
 """The values that a rolled loop has appended. They stay in one stacked array until each is needed by itself."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ def stacked(items: Sequence[Any]) -> jax.Array:
     stacks = {id(each.stack): each.stack for each in items if type(each) is RowTracer}
     loose = [each for each in items if type(each) is not RowTracer]
     sizes = [len(loose), *(stack.shape[0] for stack in stacks.values())]
-    starts, loose_positions = dict(zip(stacks, np.cumsum(sizes))), iter(range(len(loose)))
+    starts, loose_positions = dict(zip(stacks, itertools.accumulate(sizes))), iter(range(len(loose)))
     order = [
         starts[id(each.stack)] + each.position if type(each) is RowTracer else next(loose_positions) for each in items
     ]
